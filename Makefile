@@ -1,0 +1,34 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: release test test-unit lint locks install
+
+# make exits with 2 whenever a command fails; scripts that need the exit status call quantship itself.
+release: $(INSTALLED)
+	$(BIN)/quantship release "$(MODEL)" $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+test-unit: $(INSTALLED)
+	$(BIN)/pytest -m "not real" $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+locks: $(INSTALLED)
+	$(BIN)/python infra/lock.py $(ARGS)
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.exit("quantship needs Python 3.11 or later: run make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+	@echo "Installing quantship's packages into .venv; this takes a few minutes, once."
+	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements.lock
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	@touch $@

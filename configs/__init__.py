@@ -1,0 +1,1 @@
+"""Files that ship with quantship: recipes, corpus, probes, limits and toolchain locks."""

@@ -1,0 +1,1 @@
+"""Turns an LLM checkpoint into a quantized release that is known to work."""

@@ -1,0 +1,1 @@
+"""Tokens per second, as a client sees them."""

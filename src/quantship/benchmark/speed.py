@@ -1,0 +1,120 @@
+"""Times one stream: a request to warm up, then several, each on a prompt of its own."""
+
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from quantship.corpus.documents import built_in_documents
+from quantship.engine.client import Client, RequestRefusedError
+from quantship.engine.llama_server import serve
+from quantship.frozen import Frozen
+from quantship.process import Job
+from quantship.progress import Activity
+from quantship.recipe.model import BenchmarkSettings
+from quantship.store.step import Step
+from quantship.store.store import Store
+from quantship.toolchains.llama_cpp import LlamaCpp
+from quantship.variant.gguf.artifact import Artifact, read_contents
+
+_SPARE_TOKENS = 8
+
+
+class Speed(Frozen):
+    """Medians, and the standard deviation over the repeats."""
+
+    target: str
+    prompt_tokens: int
+    output_tokens: int
+    repeats: int
+    prefill_tokens_per_s: float
+    prefill_spread: float
+    decode_tokens_per_s: float
+    decode_spread: float
+
+
+class VoidTimingError(Exception):
+    """The request did not do the work that the figure would claim."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float
+
+
+def benchmark(store: Store, llama: LlamaCpp, artifact: Artifact, settings: BenchmarkSettings) -> Speed:
+    settings = fit_to_context(settings, read_contents(artifact).context_tokens)
+
+    def run(job: Job) -> None:
+        context_tokens = settings.prompt_tokens + settings.output_tokens + _SPARE_TOKENS
+        with serve(job, llama, artifact, context_tokens) as client:
+            try:
+                speed = measure_speed(client, settings, llama.target, job.activity)
+            except (RequestRefusedError, VoidTimingError) as error:
+                raise job.failure(f"The benchmark is void: {error}") from error
+        (job.folder / "speed.json").write_text(speed.model_dump_json(indent=2))
+
+    inputs = {"file": artifact.digest, "benchmark settings": settings.model_dump(), "method": 1, **llama.runtime_inputs}
+    output = store.run(Step("benchmark", artifact.model, artifact.variant, inputs), run)
+    return Speed.model_validate_json(output.files["speed.json"].path.read_bytes())
+
+
+def fit_to_context(settings: BenchmarkSettings, context_tokens: int | None) -> BenchmarkSettings:
+    wanted = settings.prompt_tokens + settings.output_tokens
+    if not context_tokens or wanted + _SPARE_TOKENS <= context_tokens:
+        return settings
+    share = (context_tokens - _SPARE_TOKENS) / wanted
+    shorter = {
+        "prompt_tokens": int(settings.prompt_tokens * share),
+        "output_tokens": int(settings.output_tokens * share),
+    }
+    return settings.model_copy(update=shorter)
+
+
+def measure_speed(client: Client, settings: BenchmarkSettings, target: str, activity: Activity) -> Speed:
+    # Real text: random tokens make some models write invalid UTF-8, which a server holds back or refuses.
+    turns = (turn["content"] for document in built_in_documents("evaluation") for turn in document["messages"])
+    tokens = client.tokenize("\n\n".join(turn for turn in turns if turn.isascii()))
+    activity.total = settings.repeats + 1
+    timings = []
+    for number in range(settings.repeats + 1):
+        start = number * settings.prompt_tokens
+        prompt = [tokens[(start + offset) % len(tokens)] for offset in range(settings.prompt_tokens)]
+        timings.append(time_request(client, prompt, settings.output_tokens))
+        activity.advance()
+    prefill = [timing.prefill_tokens_per_s for timing in timings[1:]]
+    decode = [timing.decode_tokens_per_s for timing in timings[1:]]
+    return Speed(
+        target=target,
+        **settings.model_dump(),
+        prefill_tokens_per_s=statistics.median(prefill),
+        prefill_spread=statistics.stdev(prefill),
+        decode_tokens_per_s=statistics.median(decode),
+        decode_spread=statistics.stdev(decode),
+    )
+
+
+def time_request(client: Client, prompt: list[int], output_tokens: int) -> Timing:
+    """Prefill ends with the first token; decode runs from there to the last."""
+    request = {
+        "prompt": prompt,
+        "max_tokens": output_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "cache_prompt": False,
+    }
+    arrivals = []
+    usage: dict[str, Any] = {}
+    sent = time.perf_counter()
+    for event in client.stream("/v1/completions", request):
+        arrivals.append(time.perf_counter())
+        usage = event.get("usage") or usage
+    counts = (usage.get("prompt_tokens"), usage.get("completion_tokens"))
+    if counts != (len(prompt), output_tokens) or len(arrivals) < 2:
+        raise VoidTimingError(
+            f"the server counted {counts[0]} tokens in and {counts[1]} out, for {len(prompt)} and {output_tokens}."
+        )
+    if cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens"):
+        raise VoidTimingError(f"the server took {cached} prompt tokens from its cache.")
+    return Timing(len(prompt) / (arrivals[0] - sent), (output_tokens - 1) / (arrivals[-1] - arrivals[0]))

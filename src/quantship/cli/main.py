@@ -1,0 +1,120 @@
+"""The commands and their options, and the one place that renders an error."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+app = typer.Typer(
+    help="Turns an LLM checkpoint into a quantized release that is known to work.",
+    epilog="Exit status: 0 passed, 1 rejected, 2 bad input, 3 a tool or a service failed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Source = Annotated[str, typer.Argument(help="A Hub repo (owner/name, or owner/name@revision) or a local folder.")]
+Recipe = Annotated[str, typer.Option(metavar="NAME|FILE", help="A built-in recipe, or a YAML file.")]
+Quants = Annotated[
+    list[str] | None,
+    typer.Option("--quant", metavar="TYPE", help="A type of llama.cpp, in place of the recipe's. Repeat for more."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        import importlib.metadata
+
+        print(f"quantship {importlib.metadata.version('quantship')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    os.environ["DO_NOT_TRACK"] = "true"
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@app.command()
+def release(
+    source: Source,
+    recipe: Recipe = "default",
+    quants: Quants = None,
+    calibration: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Your own text, JSONL or Parquet file, or hf://datasets/owner/name."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Quantize, gate and benchmark a checkpoint, and leave the release in a folder."""
+    with _errors_rendered(as_json, {"verdict": "fail", "blame": None, "variants": []}):
+        from quantship.cli.release import run
+
+        status = run(source, recipe, quants, calibration, as_json)
+    raise typer.Exit(status)
+
+
+@app.command()
+def plan(source: Source, recipe: Recipe = "default", quants: Quants = None, as_json: AsJson = False) -> None:
+    """Estimate each variant's size and the disk needed, without downloading weights."""
+    with _errors_rendered(as_json):
+        from quantship.cli.plan import run
+
+        run(source, recipe, quants, as_json)
+
+
+@app.command()
+def ui(
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
+    browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
+) -> None:
+    """Open the releases in MLflow."""
+    with _errors_rendered(as_json=False):
+        from quantship.cli.ui import run
+
+        run(port, browser)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Say what this machine can do, and what it lacks."""
+    with _errors_rendered(as_json):
+        from quantship.cli.doctor import run
+
+        status = run(as_json)
+    raise typer.Exit(status)
+
+
+@contextmanager
+def _errors_rendered(as_json: bool, keys: dict[str, Any] | None = None) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Interrupted. Finished steps are kept; run again to go on.", file=sys.stderr)
+        raise typer.Exit(128 + signal.SIGINT) from None
+    except Exception as caught:
+        from quantship.cli.terminal import print_error
+        from quantship.unexpected import as_ours
+
+        error = as_ours(caught)
+        print_error(error)
+        if as_json:
+            print(json.dumps({"schema_version": 1, **(keys or {}), "errors": [{"message": str(error)}]}, indent=2))
+        raise typer.Exit(error.exit_status) from None
+
+
+def main() -> None:
+    # Unwind on SIGTERM, so that the tools are stopped too.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    app(prog_name="quantship")

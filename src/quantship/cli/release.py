@@ -1,0 +1,31 @@
+"""`quantship release`."""
+
+import json
+
+from quantship.cli.prefect_setup import start_prefect
+from quantship.cli.summary import print_summary
+from quantship.cli.terminal import print_error, showing_progress
+from quantship.errors import ExitStatus
+from quantship.locations import home_folder
+from quantship.manifest.release import ReleaseFailedError
+from quantship.plan.request import make_request
+
+
+def run(source: str, recipe: str, quants: list[str] | None, calibration: str | None, as_json: bool) -> ExitStatus:
+    home = home_folder()
+    with showing_progress():
+        # A typing mistake should not wait for Prefect. The flow gets the commit that was found here.
+        request = make_request(source, recipe, quants, calibration)
+        start_prefect(home)
+        from quantship.flows.release import release as release_flow
+
+        try:
+            release = release_flow(request.source.pinned, recipe, quants, calibration)
+        except ReleaseFailedError as failure:
+            release = failure.release
+    for step, error in release.errors.items():
+        print_error(error, step)
+    print_summary(release, stderr=as_json)
+    if as_json:
+        print(json.dumps(release.document(), indent=2))
+    return release.exit_status

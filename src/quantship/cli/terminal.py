@@ -1,0 +1,110 @@
+"""Progress and errors on standard error: bars on a terminal, plain lines in a log."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from quantship import progress
+from quantship.errors import QuantshipError
+from quantship.progress import Activity
+
+_HEARTBEAT_SECONDS = 30
+
+
+def make_console(*, stderr: bool = False) -> Console:
+    """Prints text as it is: paths stay on one line, and a model's brackets are no markup."""
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = 160
+    return console
+
+
+def print_error(error: QuantshipError, subject: str = "Error") -> None:
+    console = make_console(stderr=True)
+    console.print(Text.assemble((f"{subject}: ", "bold red"), error.cause))
+    for line in error.output.splitlines():
+        console.print(Text.from_ansi(f"  | {line}", style="dim"))
+    console.print(error.next_step)
+
+
+def format_bytes(size: float) -> str:
+    return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def format_seconds(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+class TerminalReporter(progress.Reporter):
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.running: list[Activity] = []
+        self.spinner = Spinner("dots", style="cyan")
+
+    def started(self, activity: Activity) -> None:
+        self.running.append(activity)
+        if not self.console.is_interactive:
+            self._line("start", "", activity.title, activity.reason)
+
+    def ended(self, activity: Activity, succeeded: bool) -> None:
+        self.running.remove(activity)
+        mark, style = ("done", "green") if succeeded else ("failed", "red")
+        reason = activity.reason if self.console.is_interactive else ""
+        self._line(mark, style, activity.title, format_seconds(activity.seconds), reason)
+
+    def reused(self, title: str) -> None:
+        self._line("reused", "dim", title)
+
+    def note(self, message: str) -> None:
+        self._line("note", "yellow", message)
+
+    def heartbeat(self) -> None:
+        for activity in self.running[-1:]:
+            self._line("...", "", activity.title, format_seconds(activity.seconds), _share(activity), activity.detail)
+
+    def bars(self) -> Table:
+        grid = Table.grid(padding=(0, 1))
+        for activity in list(self.running):
+            bar = ProgressBar(activity.total, activity.done, width=24)
+            facts = Text(f"{_share(activity)} {format_seconds(activity.seconds)} {activity.detail}", "dim")
+            grid.add_row(self.spinner, Text(activity.title), bar, facts)
+        return grid
+
+    def _line(self, mark: str, style: str, title: str, *details: str) -> None:
+        facts = ", ".join(filter(None, details))
+        self.console.print(Text.assemble((f"{mark:>6} ", style), title, (f" ({facts})" if facts else "", "dim")))
+
+
+def _share(activity: Activity) -> str:
+    return f"{min(activity.done / activity.total, 1):.0%}" if activity.total else ""
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    console = make_console(stderr=True)
+    reporter = TerminalReporter(console)
+    with progress.reporting_to(reporter):
+        if console.is_interactive:
+            # Seldom redrawn, to take little from a benchmark.
+            with Live(console=console, get_renderable=reporter.bars, refresh_per_second=4, transient=True):
+                yield
+            return
+        finished = threading.Event()
+
+        def beat() -> None:
+            while not finished.wait(_HEARTBEAT_SECONDS):
+                reporter.heartbeat()
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            finished.set()

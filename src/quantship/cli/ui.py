@@ -1,0 +1,72 @@
+"""`quantship ui`."""
+
+import os
+import socket
+import sys
+import time
+import webbrowser
+from contextlib import suppress
+
+import httpx
+
+from quantship import progress
+from quantship.cli.terminal import make_console, showing_progress
+from quantship.errors import InputError
+from quantship.locations import home_folder
+from quantship.process import LOOPBACK, Job, describe_exit, without_credentials
+from quantship.publish.tracking_uri import EXPERIMENT, tracking_uri
+
+_START_SECONDS = 180
+
+
+def run(port: int, browser: bool) -> None:
+    home = home_folder()
+    uri = tracking_uri(home)
+    if uri.startswith(("http://", "https://")):
+        _show(without_credentials(uri), browser)
+        return
+    _require_free(port)
+    (home / "logs").mkdir(exist_ok=True)
+    job = Job(home, home / "logs" / "mlflow-ui.log", progress.Activity("start MLflow"))
+    job.log.write_bytes(b"")
+    command = [sys.executable, "-m", "mlflow", "server", "--host", LOOPBACK, "--port", port, "--workers", 1]
+    env = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
+    # The URI may hold a password, so it is no argument. Jobs would start several more processes.
+    env |= {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with job.start("MLflow", command, env=env) as server:
+        with showing_progress(), progress.activity(job.activity.title):
+            deadline = time.monotonic() + _START_SECONDS
+            while not (page := _runs_page(f"http://{LOOPBACK}:{port}")):
+                if (status := server.poll()) is not None:
+                    raise job.failure(describe_exit("MLflow", status))
+                if time.monotonic() > deadline:
+                    raise job.failure(f"MLflow was not ready after {_START_SECONDS} s.")
+                time.sleep(0.2)
+        _show(page, browser)
+        make_console(stderr=True).print("Press Ctrl-C to stop.", style="dim")
+        with suppress(KeyboardInterrupt):
+            raise job.failure(describe_exit("MLflow", server.wait()))
+
+
+def _require_free(port: int) -> None:
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except OSError as error:
+        raise InputError(f"Port {port} cannot be used: {error.strerror}.", "Choose another with --port.") from error
+
+
+def _runs_page(base: str) -> str | None:
+    route = f"{base}/api/2.0/mlflow/experiments/get-by-name"
+    try:
+        response = httpx.get(route, params={"experiment_name": EXPERIMENT}, trust_env=False)
+    except httpx.TransportError:
+        return None
+    return (
+        f"{base}/#/experiments/{response.json()['experiment']['experiment_id']}/runs" if response.is_success else base
+    )
+
+
+def _show(page: str, browser: bool) -> None:
+    print(page, flush=True)
+    if browser:
+        webbrowser.open(page)

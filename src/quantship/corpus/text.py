@@ -1,0 +1,135 @@
+"""Turns the recipe's documents into the text that tools read, through the model's chat template."""
+
+import json
+from dataclasses import dataclass
+
+from quantship import progress
+from quantship.corpus.datasets import open_dataset
+from quantship.corpus.documents import Document, Part, built_in_documents, read_documents, take_characters
+from quantship.errors import InputError
+from quantship.files import sha256_json
+from quantship.process import Job
+from quantship.recipe.model import Recipe, TextSettings
+from quantship.source.checkpoint import Checkpoint
+from quantship.source.staging import staged
+from quantship.store.step import Step, StoredFile
+from quantship.store.store import Store
+from quantship.toolchains.llama_cpp import LlamaCpp
+
+_CHUNK_TOKENS = 512
+_MOST_CHARACTERS_PER_TOKEN = 16
+# llama.cpp and transformers may count a little differently.
+_TOKEN_MARGIN = 1.05
+
+
+@dataclass(frozen=True)
+class Documents:
+    origin: str
+    """Names no local folder: it goes into the manifest."""
+    items: tuple[Document, ...]
+
+
+@dataclass(frozen=True)
+class Text:
+    """Tools cut it into `chunks` windows of `chunk_tokens` tokens."""
+
+    origin: str
+    file: StoredFile
+    chunks: int
+    chunk_tokens: int
+
+    @property
+    def inputs(self) -> list[object]:
+        return [self.file.sha256, self.chunks, self.chunk_tokens]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    calibration: Text | None
+    evaluation: Text
+
+
+def scored_positions(chunk_tokens: int) -> int:
+    """As in llama-perplexity, only the second half of a chunk is scored: the first is its context."""
+    return chunk_tokens - chunk_tokens // 2 - 1
+
+
+def gather_documents(store: Store, recipe: Recipe) -> dict[Part, Documents]:
+    parts: dict[Part, Documents] = {
+        "evaluation": _gather(store, recipe.evaluation, "evaluation", 3 * recipe.evaluation.positions)
+    }
+    if recipe.gguf.imatrix == "compute":
+        parts["calibration"] = _gather(store, recipe.calibration, "calibration", recipe.calibration.tokens)
+        calibrated = set(map(sha256_json, parts["calibration"].items))
+        unseen = tuple(item for item in parts["evaluation"].items if sha256_json(item) not in calibrated)
+        if not unseen:
+            raise InputError(
+                "The evaluation text is also the calibration text, which would hide damage.",
+                "Give different texts, or leave `evaluation` out of the recipe.",
+            )
+        parts["evaluation"] = Documents(parts["evaluation"].origin, unseen)
+    return parts
+
+
+def _gather(store: Store, settings: TextSettings, part: Part, tokens: int) -> Documents:
+    if settings.file:
+        origin, documents = settings.file.name, read_documents(settings.file, settings.column)
+    elif settings.dataset:
+        dataset = open_dataset(settings.dataset, part)
+        origin, documents = (f"{dataset.repo.id}@{dataset.repo.commit}", dataset.documents(store, settings.column))
+    else:
+        return Documents("built-in", tuple(built_in_documents(part)))
+    items = take_characters(documents, max(tokens, 2 * _CHUNK_TOKENS) * _MOST_CHARACTERS_PER_TOKEN)
+    if not items:
+        raise InputError(f"The {part} text {origin} is empty.", "Give a file that holds text.")
+    return Documents(origin, tuple(items))
+
+
+def render_corpus(
+    store: Store, llama: LlamaCpp, checkpoint: Checkpoint, recipe: Recipe, parts: dict[Part, Documents]
+) -> Corpus:
+    chunk_tokens = min(_CHUNK_TOKENS, checkpoint.source.context_tokens or _CHUNK_TOKENS)
+    # llama.cpp's tools refuse less than two chunks.
+    wanted = {
+        "calibration": max(2, -(-recipe.calibration.tokens // chunk_tokens)),
+        "evaluation": max(2, -(-recipe.evaluation.positions // scored_positions(chunk_tokens))),
+    }
+    requests = {
+        part: {
+            "documents": documents.items,
+            "tokens": int(wanted[part] * chunk_tokens * _TOKEN_MARGIN),
+            # llama-perplexity, which measures on forks, would spell a template's markers out as text.
+            "use_template": part == "calibration" or llama.has_bindings,
+        }
+        for part, documents in parts.items()
+    }
+
+    def render(job: Job) -> None:
+        with staged(checkpoint, job.folder, recipe.source.allow_code) as view:
+            request = view.folder.parent / "request.json"
+            request.write_text(json.dumps({"allow_code": recipe.source.allow_code, "parts": requests}))
+            llama.run_script(job, "render_corpus.py", [view.folder, request], view.env)
+
+    inputs = {
+        "tokenizer": checkpoint.digest_without_weights,
+        "Python packages": llama.packages_key,
+        "allow_code": recipe.source.allow_code,
+        "method": 1,
+        **{f"{part} text": sha256_json(request) for part, request in requests.items()},
+    }
+    output = store.run(Step("corpus", checkpoint.name, "", inputs), render)
+    counts = json.loads(output.files["tokens.json"].path.read_text())
+    texts = {}
+    for part, documents in parts.items():
+        chunks = _usable_chunks(f"The {part} text ({documents.origin})", counts[part], wanted[part], chunk_tokens)
+        texts[part] = Text(documents.origin, output.files[f"{part}.txt"], chunks, chunk_tokens)
+    return Corpus(texts.get("calibration"), texts["evaluation"])
+
+
+def _usable_chunks(name: str, tokens: int, wanted: int, chunk_tokens: int) -> int:
+    available = tokens // chunk_tokens
+    if available < 2:
+        raise InputError(f"{name} has only {tokens:,} tokens.", f"Give at least {2 * chunk_tokens:,}.")
+    if available < wanted:
+        progress.note(f"{name} has {tokens:,} tokens, fewer than the {wanted * chunk_tokens:,} asked for.")
+    return min(available, wanted)

@@ -1,0 +1,44 @@
+"""A client for an OpenAI-compatible server."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+
+
+class RequestRefusedError(Exception):
+    """The server is alive, and answered with an error."""
+
+
+class Client:
+    def __init__(self, http: httpx.Client, model: str) -> None:
+        self.http = http
+        self.model = model
+
+    def post(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
+        response = self.http.post(route, json={"model": self.model, **body})
+        if response.is_error:
+            raise RequestRefusedError(f"HTTP {response.status_code}: {response.text[:300]}")
+        return dict(json.loads(response.text))
+
+    def stream(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        request = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}, **body}
+        with self.http.stream("POST", route, json=request) as response:
+            if response.is_error:
+                response.read()
+                raise RequestRefusedError(f"HTTP {response.status_code}: {response.text[:300]}")
+            # Not iter_lines, which also breaks at the Unicode line separators that a model may write.
+            pending = ""
+            for text in response.iter_text():
+                *lines, pending = (pending + text).split("\n")
+                for line in lines:
+                    if line.startswith("data: {"):
+                        event = json.loads(line.removeprefix("data: "))
+                        if "error" in event:
+                            raise RequestRefusedError(str(event["error"])[:300])
+                        yield event
+
+    def tokenize(self, text: str) -> list[int]:
+        # No part of OpenAI's API: llama-server reads `content`, vLLM `prompt`.
+        return list(self.post("/tokenize", {"content": text, "prompt": text})["tokens"])

@@ -1,0 +1,58 @@
+"""Every failure that a user can meet: a cause, a next step and an exit status."""
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class ExitStatus(IntEnum):
+    PASSED = 0
+    REJECTED = 1
+    BAD_INPUT = 2
+    FAILED = 3
+
+
+class QuantshipError(Exception):
+    exit_status = ExitStatus.FAILED
+
+    def __init__(self, cause: str, next_step: str, output: str = "") -> None:
+        super().__init__(cause, next_step, output)
+        self.cause = cause
+        self.next_step = next_step
+        self.output = output
+
+    def __str__(self) -> str:
+        return "\n".join(part for part in (self.cause, self.output, self.next_step) if part)
+
+
+class InputError(QuantshipError):
+    """The request, the recipe or the source cannot work as given."""
+
+    exit_status = ExitStatus.BAD_INPUT
+
+
+class ToolError(QuantshipError):
+    """A child process failed. `output` holds its last lines, and `next_step` the path of its log."""
+
+
+class ServiceError(QuantshipError):
+    """The Hub, Prefect or MLflow failed."""
+
+
+class BadArtifactError(Exception):
+    """The model file is at fault: the gate turns this into a rejection."""
+
+    def __init__(self, check: str, message: str) -> None:
+        super().__init__(check, message)
+        self.check = check
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence with a trailing space, or nothing where no choice is close."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
+    return f"Did you mean {by_lowercase[close[0]]}? " if close else ""

@@ -1,0 +1,120 @@
+"""Measures how far a file's next-token distributions lie from the baseline's.
+
+The pinned llama.cpp gives its logits through the bindings. A fork is measured by its own llama-perplexity.
+"""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from quantship.corpus.text import Text, scored_positions
+from quantship.errors import BadArtifactError
+from quantship.gate.report import Fidelity
+from quantship.process import Command, Job, Meter
+from quantship.store.step import Output, Step, StoredFile
+from quantship.store.store import Store
+from quantship.toolchains.llama_cpp import LlamaCpp
+from quantship.variant.gguf.artifact import Artifact
+
+_RESULT = "result.json"
+_COMPACT_REFERENCE = "reference.npz"
+_FULL_REFERENCE = "reference.logits"
+_NUMBER = r"(-?(?:nan|inf|[\d.]+))"
+_COMPARISON = {
+    "kld": rf"Mean +KLD: +{_NUMBER}",
+    "kld_error": rf"Mean +KLD: +\S+ ± +{_NUMBER}",
+    "kld_p99": rf"99\.0% +KLD: +{_NUMBER}",
+    "top_token_agreement": rf"Same top p: +{_NUMBER}",
+    "perplexity": rf"Mean PPL\(Q\) +: +{_NUMBER}",
+}
+_GPU_SHARE_FOR_WEIGHTS = 0.8
+
+
+@dataclass(frozen=True)
+class Reference:
+    text: Text
+    file: StoredFile
+    fidelity: Fidelity
+
+
+def compute_reference(store: Store, llama: LlamaCpp, baseline: Artifact, text: Text) -> Reference:
+    def run(job: Job) -> None:
+        if llama.has_bindings:
+            _run_bindings(job, llama, baseline, text, ["--text", text.file.path])
+        else:
+            patterns = {"perplexity": rf"\[{text.chunks}\]{_NUMBER}"}
+            options = ["--file", text.file.path, "--kl-divergence-base", _FULL_REFERENCE]
+            _write_result(job, _run_perplexity(job, llama, baseline, text, options, patterns))
+
+    inputs = {"baseline": baseline.digest, "evaluation text": text.inputs, **_method(llama)}
+    output = store.run(Step("reference", baseline.model, "", inputs), run)
+    itself = {"kld": 0, "kld_error": 0, "kld_p99": 0, "top_token_agreement": 1, "perplexity_ratio": 1}
+    fidelity = Fidelity(method="reference", **_read_result(output), **itself)
+    return Reference(text, output.files[_COMPACT_REFERENCE if llama.has_bindings else _FULL_REFERENCE], fidelity)
+
+
+def measure_fidelity(store: Store, llama: LlamaCpp, artifact: Artifact, reference: Reference) -> Fidelity:
+    def run(job: Job) -> None:
+        if llama.has_bindings:
+            _run_bindings(job, llama, artifact, reference.text, ["--reference", reference.file.path])
+            return
+        options = ["--kl-divergence-base", reference.file.path, "--kl-divergence"]
+        figures = _run_perplexity(job, llama, artifact, reference.text, options, _COMPARISON)
+        figures["top_token_agreement"] /= 100
+        # The tool's own ratio is against a perplexity that its rounded reference file has clipped.
+        _write_result(job, figures | {"perplexity_ratio": figures["perplexity"] / reference.fidelity.perplexity})
+
+    inputs = {"file": artifact.digest, "reference": reference.file.sha256, **_method(llama)}
+    output = store.run(Step("fidelity", artifact.model, artifact.variant, inputs), run)
+    return Fidelity(method="llama-cpp-python" if llama.has_bindings else "llama-perplexity", **_read_result(output))
+
+
+def _method(llama: LlamaCpp) -> dict[str, object]:
+    return {"method": ["bindings" if llama.has_bindings else "tools", 1], **llama.runtime_inputs}
+
+
+def _run_bindings(job: Job, llama: LlamaCpp, artifact: Artifact, text: Text, options: Command) -> None:
+    sizes = ["--chunks", text.chunks, "--chunk-tokens", text.chunk_tokens]
+    device = ["--threads", llama.threads, "--gpu-layers", _gpu_layers(llama, artifact)]
+    with llama.exclusive():
+        llama.run_script(job, "measure_logits.py", [artifact.path, *options, *sizes, *device])
+
+
+def _gpu_layers(llama: LlamaCpp, artifact: Artifact) -> int:
+    """Unlike the tools, the bindings do not fit a model to the GPUs. With no layer there, batches still use them."""
+    if llama.settings.gpu_layers is not None:
+        return llama.settings.gpu_layers
+    memory = sum(gpu.memory_bytes or llama.machine.memory_bytes for gpu in llama.machine.gpus)
+    fits = artifact.size_bytes < _GPU_SHARE_FOR_WEIGHTS * (memory or llama.machine.memory_bytes)
+    return -1 if fits else 0
+
+
+def _run_perplexity(
+    job: Job, llama: LlamaCpp, artifact: Artifact, text: Text, options: Command, patterns: dict[str, str]
+) -> dict[str, float]:
+    sizes = ["--ctx-size", text.chunk_tokens, "--batch-size", text.chunk_tokens, "--chunks", text.chunks]
+    command = [llama.tool("llama-perplexity"), "--model", artifact.path, *options, *sizes, *llama.runtime_flags]
+    meter = Meter(r"(?:\[|\n +)(?P<done>\d+)(?:\]| {4})", text.chunks)
+    with llama.exclusive():
+        output = job.run("llama-perplexity", command, meter=meter)
+    figures: dict[str, float] = {"positions": text.chunks * scored_positions(text.chunk_tokens)}
+    for name, pattern in patterns.items():
+        # It exits with 0 after most of its errors.
+        if not (match := re.search(pattern, output)):
+            raise job.failure(f"llama-perplexity printed no {name}.")
+        figures[name] = float(match[1])
+    return figures
+
+
+def _write_result(job: Job, figures: dict[str, float]) -> None:
+    is_finite = all(map(math.isfinite, figures.values()))
+    (job.folder / _RESULT).write_text(json.dumps(figures if is_finite else {"fault": "its logits are not finite"}))
+
+
+def _read_result(output: Output) -> dict[str, Any]:
+    result: dict[str, Any] = json.loads(output.files[_RESULT].path.read_text())
+    if "fault" in result:
+        raise BadArtifactError("fidelity", f"It cannot be scored: {result['fault']}.")
+    return result

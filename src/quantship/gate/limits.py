@@ -1,0 +1,42 @@
+"""How much damage a file of a given size may show."""
+
+import itertools
+from collections.abc import Iterator
+
+import yaml
+
+from quantship.gate.report import Fidelity, Finding
+from quantship.locations import CONFIGS
+from quantship.recipe.model import GateSettings, Limits
+from quantship.text_files import read_text
+
+
+def limits_for(variant: str, layer_bits_per_weight: float, settings: GateSettings) -> Limits:
+    values = _interpolate(layer_bits_per_weight)
+    for override in (settings.limits, settings.limits_by_variant.get(variant, Limits())):
+        values |= override.model_dump(exclude_none=True)
+    return Limits(**values)
+
+
+def _interpolate(bits: float) -> dict[str, float]:
+    table: dict[float, dict[str, float]] = yaml.safe_load(read_text(CONFIGS / "limits.yaml"))
+    bits = min(max(bits, min(table)), max(table))
+    low, high = next(pair for pair in itertools.pairwise(sorted(table)) if bits <= pair[1])
+    share = (bits - low) / (high - low)
+    # Geometric, as damage falls by a factor with each bit.
+    return {name: round(value ** (1 - share) * table[high][name] ** share, 4) for name, value in table[low].items()}
+
+
+def judge_fidelity(fidelity: Fidelity, limits: Limits) -> Iterator[Finding]:
+    ceilings = (
+        ("kld", "The mean KL divergence", fidelity.kld, limits.max_kld),
+        ("kld_p99", "The 99th percentile of the KL divergence", fidelity.kld_p99, limits.max_kld_p99),
+        ("perplexity_ratio", "The perplexity ratio", fidelity.perplexity_ratio, limits.max_perplexity_ratio),
+    )
+    for check, subject, value, limit in ceilings:
+        if limit is not None and value > limit:
+            yield Finding(check=check, severity="error", message=f"{subject} is {value:.4g}; the limit is {limit:.4g}.")
+    agreement, floor = fidelity.top_token_agreement, limits.min_top_token_agreement
+    if floor is not None and agreement < floor:
+        message = f"The top token agrees at {agreement:.1%} of the positions; the limit is {floor:.1%}."
+        yield Finding(check="top_token_agreement", severity="error", message=message)

@@ -1,0 +1,57 @@
+"""What the gate says of one file."""
+
+from typing import Literal
+
+from quantship.frozen import Frozen
+from quantship.recipe.model import Limits
+
+Verdict = Literal["pass", "fail"]
+Blame = Literal["quantization", "unknown"]
+
+
+class Finding(Frozen):
+    check: str
+    severity: Literal["error", "warning", "info"]
+    """Only an error rejects the file."""
+    message: str
+
+
+class NotRun(Frozen):
+    check: str
+    reason: str
+
+
+class Answer(Frozen):
+    probe: str
+    prompt: str
+    text: str
+    """Reasoning and content together."""
+    tokens: int
+    finish_reason: str | None
+    error: str | None = None
+
+
+class Fidelity(Frozen):
+    """Against the reference, which is the BF16 GGUF."""
+
+    method: Literal["llama-cpp-python", "llama-perplexity", "reference"]
+    """`reference` marks the baseline: only its perplexity is measured, the rest holds by definition."""
+    positions: int
+    kld: float
+    kld_error: float
+    kld_p99: float
+    top_token_agreement: float
+    perplexity: float
+    perplexity_ratio: float
+
+
+class GateReport(Frozen):
+    findings: tuple[Finding, ...]
+    not_run: tuple[NotRun, ...] = ()
+    answers: tuple[Answer, ...] = ()
+    fidelity: Fidelity | None = None
+    limits: Limits | None = None
+
+    @property
+    def passed(self) -> bool:
+        return not any(finding.severity == "error" for finding in self.findings)

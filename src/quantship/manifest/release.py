@@ -1,0 +1,55 @@
+"""A finished release as its caller sees it: the manifest, and what belongs to this machine and this run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantship.errors import ExitStatus, QuantshipError
+from quantship.manifest.model import MANIFEST_NAME, Manifest
+from quantship.store.step import StepRun
+
+
+@dataclass(frozen=True)
+class Release:
+    manifest: Manifest
+    folder: Path
+    """In the Hub's layout."""
+    paths: dict[str, Path]
+    """Each variant that was built: in the folder, or in the store where it was not released."""
+    errors: dict[str, QuantshipError]
+    """By the variant or the step that failed."""
+    steps: tuple[StepRun, ...]
+    mlflow_run_id: str | None = None
+
+    @property
+    def exit_status(self) -> ExitStatus:
+        if self.errors:
+            return max(error.exit_status for error in self.errors.values())
+        return ExitStatus.PASSED if self.manifest.verdict == "pass" else ExitStatus.REJECTED
+
+    def document(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        document = self.manifest.model_dump(mode="json")
+        for variant in document["variants"]:
+            variant["path"] = str(self.paths[variant["name"]]) if variant["name"] in self.paths else None
+        return document | {
+            "path": str(self.folder),
+            "manifest": str(self.folder / MANIFEST_NAME),
+            "mlflow_run_id": self.mlflow_run_id,
+            "errors": [{"step": step, "message": str(error)} for step, error in self.errors.items()],
+            "steps": [run.model_dump() for run in self.steps],
+        }
+
+
+class ReleaseFailedError(Exception):
+    """Fails the flow run of a release in which not everything passed, and carries the release."""
+
+    def __init__(self, release: Release) -> None:
+        super().__init__(release)
+        self.release = release
+
+    def __str__(self) -> str:
+        failed = [
+            f"{entry.name}: {entry.status}" for entry in self.release.manifest.variants if entry.verdict == "fail"
+        ]
+        return "; ".join(failed or map(str, self.release.errors.values()))

@@ -1,0 +1,1 @@
+"""What a release will do, decided before any heavy work."""

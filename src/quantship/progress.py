@@ -1,0 +1,75 @@
+"""How the library says what it is doing. It logs, unless the caller installs another reporter."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+logger = logging.getLogger("quantship")
+
+
+@dataclass(eq=False)
+class Activity:
+    """A long step. The worker updates it; the reporter reads it whenever it draws."""
+
+    title: str
+    reason: str = ""
+    detail: str = ""
+    done: float = 0
+    total: float | None = None
+    started: float = field(default_factory=time.monotonic)
+
+    def advance(self, amount: float = 1) -> None:
+        self.done += amount
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+
+class Reporter:
+    def started(self, activity: Activity) -> None:
+        logger.info("%s: started%s", activity.title, f" ({activity.reason})" if activity.reason else "")
+
+    def ended(self, activity: Activity, succeeded: bool) -> None:
+        logger.info("%s: %s after %.0f s", activity.title, "done" if succeeded else "stopped", activity.seconds)
+
+    def reused(self, title: str) -> None:
+        logger.info("%s: reused", title)
+
+    def note(self, message: str) -> None:
+        logger.warning("%s", message)
+
+
+_reporter: ContextVar[Reporter | None] = ContextVar("reporter", default=None)
+
+
+def reporter() -> Reporter:
+    return _reporter.get() or Reporter()
+
+
+@contextmanager
+def reporting_to(new: Reporter) -> Iterator[None]:
+    token = _reporter.set(new)
+    try:
+        yield
+    finally:
+        _reporter.reset(token)
+
+
+@contextmanager
+def activity(title: str, reason: str = "") -> Iterator[Activity]:
+    current = Activity(title, reason)
+    reporter().started(current)
+    succeeded = False
+    try:
+        yield current
+        succeeded = True
+    finally:
+        reporter().ended(current, succeeded)
+
+
+def note(message: str) -> None:
+    reporter().note(message)

@@ -1,0 +1,1 @@
+"""The validated settings of a release."""

@@ -1,0 +1,1 @@
+"""A Hub repo at one commit, or a local folder."""

@@ -1,0 +1,53 @@
+"""A source whose files are on this disk, each known by its hash."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantship.files import remove_tree, sha256_json
+from quantship.process import Job
+from quantship.source.hub import HubRepo
+from quantship.source.source import Source
+from quantship.store.hashes import hash_user_files
+from quantship.store.step import Output, Step
+from quantship.store.store import Store
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    folder: Path
+    sha256: Mapping[str, str]
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def digest(self) -> str:
+        return sha256_json(self.sha256)
+
+    @property
+    def digest_without_weights(self) -> str:
+        return sha256_json({name: sha for name, sha in self.sha256.items() if name not in self.source.weights})
+
+
+def obtain(store: Store, source: Source) -> Checkpoint:
+    if isinstance(source.location, Path):
+        paths = [source.location / name for name in source.files]
+        hashes = hash_user_files(store.home, paths, "read the checkpoint")
+        return Checkpoint(source, source.location, dict(zip(source.files, hashes, strict=True)))
+    output = download(store, source.location, list(source.files), source.name)
+    return Checkpoint(source, output.folder, {name: output.files[name].sha256 for name in source.files})
+
+
+def download(store: Store, repo: HubRepo, names: list[str], label: str) -> Output:
+    def fetch(job: Job) -> dict[str, str]:
+        job.activity.total = sum(repo.files[name].size_bytes for name in names)
+        hashes = {name: repo.fetch(name, job.folder, job.activity) for name in names}
+        remove_tree(job.folder / ".cache")
+        return hashes
+
+    # Keyed by content, so that a commit that touches no needed file downloads nothing.
+    inputs = {"source files": sha256_json({name: repo.files[name].checksum for name in names})}
+    return store.run(Step("download", label, "" if repo.type == "model" else "data set", inputs), fetch, resumable=True)

@@ -1,0 +1,136 @@
+"""Reads from the Hugging Face Hub, and turns its failures into ours."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import httpx2
+from huggingface_hub import HfApi, RepoFile
+from huggingface_hub import errors as hub_errors
+from tqdm import tqdm
+
+from quantship.errors import InputError, QuantshipError, ServiceError
+from quantship.files import BLOCK_BYTES, sha256_file
+from quantship.progress import Activity
+
+RepoType = Literal["model", "dataset"]
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+_RETRY = "Run again later; finished files are kept."
+
+
+@dataclass(frozen=True)
+class HubFile:
+    size_bytes: int
+    checksum: str
+    """SHA-256 for a large file; for one that lies in git itself, its blob's SHA-1."""
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    """A repo, pinned to a commit."""
+
+    id: str
+    type: RepoType
+    commit: str
+    files: dict[str, HubFile]
+
+    def fetch(self, name: str, folder: Path, activity: Activity | None = None) -> str:
+        """Leaves a verified copy in `folder`, and returns its SHA-256. The client checks sizes only."""
+        path, expected = folder / name, self.files[name]
+        done = activity.done if activity else 0
+        sha256 = _verified_sha256(path, expected) if path.is_file() else None
+        for is_retry in (False, True):
+            if sha256:
+                break
+            path.unlink(missing_ok=True)
+            with hub_errors_as_ours(self.id, self.type):
+                HfApi().hf_hub_download(
+                    self.id,
+                    name,
+                    repo_type=self.type,
+                    revision=self.commit,
+                    local_dir=folder,
+                    force_download=is_retry,
+                    tqdm_class=partial(_Bar, activity),  # type: ignore[call-overload]
+                )
+            sha256 = _verified_sha256(path, expected)
+        if not sha256:
+            path.unlink()
+            raise ServiceError(f"{name} of {self.id} arrived with the wrong checksum, twice.", _RETRY)
+        if activity:
+            activity.done = done + expected.size_bytes
+        return sha256
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """Passes the client's byte counts on, and draws nothing."""
+
+    def __init__(self, activity: Activity | None, **options: Any) -> None:
+        super().__init__(total=options.get("total"), disable=True)
+        self.activity = activity
+
+    def update(self, n: float | None = 1) -> None:
+        if self.activity:
+            self.activity.advance(n or 0)
+
+
+def open_repo(repo_id: str, revision: str | None, repo_type: RepoType = "model") -> HubRepo:
+    api = HfApi()
+    with hub_errors_as_ours(repo_id, repo_type, revision):
+        commit = api.repo_info(repo_id, revision=revision, repo_type=repo_type, timeout=60).sha
+        assert commit is not None
+        entries = list(api.list_repo_tree(repo_id, revision=commit, repo_type=repo_type, recursive=True))
+    files = {
+        entry.path: HubFile(entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
+        for entry in entries
+        if isinstance(entry, RepoFile) and not entry.path.startswith("/") and ".." not in entry.path.split("/")
+    }
+    return HubRepo(repo_id, repo_type, commit, files)
+
+
+def _verified_sha256(path: Path, expected: HubFile) -> str | None:
+    if path.stat().st_size != expected.size_bytes:
+        return None
+    sha256 = sha256_file(path)
+    if re.fullmatch(r"[0-9a-f]{64}", expected.checksum):
+        return sha256 if sha256 == expected.checksum else None
+    blob = hashlib.sha1(f"blob {expected.size_bytes}\0".encode(), usedforsecurity=False)
+    with path.open("rb") as file:
+        while block := file.read(BLOCK_BYTES):
+            blob.update(block)
+    return sha256 if blob.hexdigest() == expected.checksum else None
+
+
+@contextmanager
+def hub_errors_as_ours(repo_id: str, repo_type: RepoType, revision: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.HFValidationError as error:
+        raise InputError(f"{repo_id} is not the name of a Hub repo.", "Write it as owner/name.") from error
+    except hub_errors.HfHubHTTPError as error:
+        raise _from_response(error, f"{repo_type} {repo_id}", revision) from error
+    except (httpx2.ConnectError, httpx2.ConnectTimeout, hub_errors.OfflineModeIsEnabled) as error:
+        raise InputError(
+            f"Cannot reach the Hub for {repo_id}: {error}",
+            "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a local path.",
+        ) from error
+    except (httpx2.HTTPError, hub_errors.LocalEntryNotFoundError, hub_errors.XetDownloadError) as error:
+        raise ServiceError(f"The download of {repo_id} broke off: {error}", _RETRY) from error
+
+
+def _from_response(error: hub_errors.HfHubHTTPError, repo: str, revision: str | None) -> QuantshipError:
+    status = error.response.status_code
+    if isinstance(error, hub_errors.GatedRepoError):
+        return InputError(f"The {repo} is gated.", f"Ask for access on its Hub page, then {_LOG_IN}.")
+    if revision and status == 404 and not isinstance(error, hub_errors.RepositoryNotFoundError):
+        return InputError(f"The {repo} has no revision {revision}.", "Name a branch, a tag or a commit of it.")
+    if status in (401, 403, 404):
+        return InputError(
+            f"The Hub has no {repo} that you can read (HTTP {status}).", f"Check the name; if it is private, {_LOG_IN}."
+        )
+    return ServiceError(f"The Hub answered HTTP {status} for the {repo}.", _RETRY)

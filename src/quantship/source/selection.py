@@ -1,0 +1,76 @@
+"""Which of a source's files a release needs."""
+
+from collections.abc import Callable, Collection, Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from quantship.errors import InputError
+from quantship.recipe.model import SourceSettings
+
+LICENCE_PATTERNS = ("licen[cs]e*", "notice*", "use_policy*")
+_SUPPORT_PATTERNS = (
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "*processor_config.json",
+    "tokenizer*.json",
+    "*.model",
+    "*.tiktoken",
+    "tekken.json",
+    "vocab.*",
+    "*vocab*.txt",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.j*",
+    "additional_chat_templates/*.jinja",
+    "readme.md",  # the converter takes the licence and the tags from it
+    *LICENCE_PATTERNS,
+)
+# In the converter's order of preference.
+_WEIGHT_LAYOUTS = (
+    ("model.safetensors.index.json", "model*.safetensors"),
+    ("pytorch_model.bin.index.json", "pytorch_model*.bin"),
+)
+
+
+def matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
+    """As a shell would match, but in any case: `*` stays within one folder."""
+    return sorted(
+        name
+        for name in names
+        if any(name.count("/") == p.count("/") and fnmatchcase(name.lower(), p.lower()) for p in patterns)
+    )
+
+
+def is_code(name: str) -> bool:
+    return name.lower().endswith((".py", ".pyc"))
+
+
+def support_files(names: Collection[str], settings: SourceSettings) -> list[str]:
+    wanted = matching(names, (*_SUPPORT_PATTERNS, *settings.extra_files, "*.py"))
+    return [name for name in wanted if settings.allow_code or not is_code(name)]
+
+
+def weight_files(origin: str, names: Collection[str], read_json: Callable[[str], dict[str, Any]]) -> list[str]:
+    """The weights in one format, and their index."""
+    for index, pattern in _WEIGHT_LAYOUTS:
+        if index in names:
+            weight_map = read_json(index).get("weight_map")
+            if not isinstance(weight_map, dict) or not weight_map:
+                raise InputError(f"{index} of {origin} has no weight_map.", "Save the checkpoint again.")
+            shards = sorted(set(map(str, weight_map.values())))
+            if missing := [shard for shard in shards if shard not in names]:
+                raise InputError(
+                    f"{origin} lacks {', '.join(missing[:3])}, which {index} names.",
+                    "Finish the upload or the copy, and run again.",
+                )
+            return [index, *shards]
+        if found := matching(names, [pattern]):
+            # A lone file is the whole model; its neighbours (model.fp16.safetensors) are copies.
+            whole = index.removesuffix(".index.json")
+            return [whole] if whole in found else found
+    raise InputError(
+        f"{origin} holds no weights: no model*.safetensors and no pytorch_model*.bin.",
+        "Give a full checkpoint, as transformers' save_pretrained writes it.",
+    )

@@ -1,0 +1,49 @@
+"""The view of a checkpoint that tools get: links to the needed files, under the model's own name.
+
+The converter trusts a checkpoint's code for several families, so the code must not be there to find.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantship.source.checkpoint import Checkpoint
+from quantship.text_files import parse_json_object, read_text
+
+_CONFIGS_THAT_NAME_CODE = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+
+
+@dataclass(frozen=True)
+class StagedView:
+    folder: Path
+    env: dict[str, str]
+    """For the tools that read it."""
+
+
+@contextmanager
+def staged(checkpoint: Checkpoint, parent: Path, allow_code: bool) -> Iterator[StagedView]:
+    with tempfile.TemporaryDirectory(dir=parent) as scratch:
+        # The folder's name ends up in the GGUF's metadata.
+        folder = Path(scratch, "source", checkpoint.name)
+        for name in checkpoint.sha256:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if name in _CONFIGS_THAT_NAME_CODE:
+                _write_config(checkpoint.folder / name, folder / name, allow_code)
+            else:
+                (folder / name).symlink_to(checkpoint.folder / name)
+        # An empty Hub folder holds neither a token nor code from another repo.
+        hub = str(Path(scratch, "hub"))
+        env = dict.fromkeys(("HF_HOME", "HF_HUB_CACHE", "HF_MODULES_CACHE"), hub)
+        env |= {"HF_TOKEN_PATH": f"{hub}/token", "PYTHONDONTWRITEBYTECODE": "1"}
+        yield StagedView(folder, env if allow_code else env | {"HF_HUB_OFFLINE": "1"})
+
+
+def _write_config(original: Path, copy: Path, allow_code: bool) -> None:
+    config = parse_json_object(read_text(original), str(original))
+    if not allow_code:
+        # With it, transformers insists on the absent files; without it, it uses its own classes.
+        config.pop("auto_map", None)
+    copy.write_text(json.dumps(config), encoding="utf-8")

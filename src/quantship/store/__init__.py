@@ -1,0 +1,1 @@
+"""The step store: the disk is the record of what has been done."""

@@ -1,0 +1,80 @@
+"""A step, and what a finished one leaves behind."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import JsonValue
+
+from quantship.files import sha256_json
+from quantship.frozen import Frozen
+
+
+@dataclass(frozen=True)
+class Step:
+    """`inputs` holds all that changes the output, under names that a user can read, and never a path.
+
+    A step's `method` input is raised when our own code changes what it writes.
+    """
+
+    kind: str
+    model: str
+    variant: str
+    inputs: Mapping[str, object]
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} {self.variant}".strip()
+
+    @property
+    def label(self) -> str:
+        return re.sub(r"[^\w.-]+", "-", f"{self.model} {self.variant}".strip())
+
+    @property
+    def folder_name(self) -> str:
+        return f"{self.label}-{sha256_json([self.kind, self.inputs])[:16]}"
+
+    @property
+    def stored_inputs(self) -> dict[str, Any]:
+        return dict(json.loads(json.dumps(self.inputs)))
+
+
+class FileRecord(Frozen):
+    size_bytes: int
+    modified_ns: int
+    sha256: str
+
+
+class StepRecord(Frozen):
+    """The content of step.json."""
+
+    version: Literal[1] = 1
+    label: str
+    inputs: dict[str, JsonValue]
+    files: dict[str, FileRecord]
+    finished_at: float
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    path: Path
+    size_bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Path
+    files: Mapping[str, StoredFile]
+
+
+class StepRun(Frozen):
+    """What became of a step in this run."""
+
+    step: str
+    reused: bool
+    reason: str | None = None
+    seconds: float = 0

@@ -1,0 +1,116 @@
+"""Runs each step at most once. A step's folder gets its final name only when it is whole."""
+
+import glob
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from quantship import progress
+from quantship.files import locked, remove_tree, sha256_file, write_atomically
+from quantship.process import Job
+from quantship.store.step import FileRecord, Output, Step, StepRecord, StepRun, StoredFile
+
+RECORD = "step.json"
+Builder = Callable[[Job], Mapping[str, str] | None]
+"""Fills the job's folder. It may return the SHA-256 of files that it has hashed already."""
+
+
+class Store:
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self.runs: list[StepRun] = []
+
+    def run(self, step: Step, build: Builder, *, resumable: bool = False) -> Output:
+        """`resumable` keeps what an interrupted attempt left, for a builder that checks it."""
+        folder = self.home / "store" / step.kind / step.folder_name
+        with locked(folder, f"finish {step.title}"):
+            record = _intact_record(folder)
+            if record:
+                progress.reporter().reused(step.title)
+                self.runs.append(StepRun(step=step.title, reused=True))
+            else:
+                record = self._build(step, build, folder, resumable)
+        files = {name: StoredFile(folder / name, file.size_bytes, file.sha256) for name, file in record.files.items()}
+        return Output(folder, files)
+
+    def _build(self, step: Step, build: Builder, folder: Path, resumable: bool) -> StepRecord:
+        partial = folder.with_name(f"{folder.name}.partial")
+        log = self.home / "logs" / step.kind / f"{folder.name}.log"
+        reason = _reason_to_run(step, folder, was_attempted=log.exists())
+        if not resumable:
+            remove_tree(partial)
+        partial.mkdir(exist_ok=True)
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.write_bytes(b"")
+        with progress.activity(step.title, reason) as activity:
+            try:
+                hashes = build(Job(partial, log, activity)) or {}
+                files = _record_files(partial, hashes)
+            except BaseException:
+                if not resumable:
+                    remove_tree(partial)
+                raise
+            finally:
+                self.runs.append(StepRun(step=step.title, reused=False, reason=reason, seconds=activity.seconds))
+            record = StepRecord(label=step.label, inputs=step.stored_inputs, files=files, finished_at=time.time())
+            write_atomically(partial / RECORD, record.model_dump_json(indent=2))
+            remove_tree(folder)
+            partial.rename(folder)
+        return record
+
+
+def _record_files(folder: Path, hashes: Mapping[str, str]) -> dict[str, FileRecord]:
+    files = {}
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        name = path.relative_to(folder).as_posix()
+        if name == RECORD:
+            continue
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        status = path.stat()
+        sha256 = hashes.get(name) or sha256_file(path)
+        files[name] = FileRecord(size_bytes=status.st_size, modified_ns=status.st_mtime_ns, sha256=sha256)
+    return files
+
+
+def _read_record(folder: Path) -> StepRecord | None:
+    try:
+        return StepRecord.model_validate_json((folder / RECORD).read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+def _intact_record(folder: Path) -> StepRecord | None:
+    """Size and time vouch for a file; one that was touched or copied is hashed again."""
+    record = _read_record(folder)
+    if record is None:
+        return None
+    touched = {}
+    for name, file in record.files.items():
+        path = folder / name
+        if not path.is_file() or (status := path.stat()).st_size != file.size_bytes:
+            return None
+        if status.st_mtime_ns != file.modified_ns:
+            if sha256_file(path) != file.sha256:
+                return None
+            touched[name] = file.model_copy(update={"modified_ns": status.st_mtime_ns})
+    if touched:
+        record = record.model_copy(update={"files": record.files | touched})
+        write_atomically(folder / RECORD, record.model_dump_json(indent=2))
+    return record
+
+
+def _reason_to_run(step: Step, folder: Path, was_attempted: bool) -> str:
+    if folder.exists():
+        return "its stored output is damaged"
+    if was_attempted:
+        return "the last attempt left no output"
+    siblings = map(_read_record, folder.parent.glob(f"{glob.escape(step.label)}-*"))
+    earlier = [record for record in siblings if record and record.label == step.label]
+    if not earlier:
+        return "first run"
+    before, now = max(earlier, key=lambda record: record.finished_at).inputs, step.stored_inputs
+    return f"{', '.join(name for name in now | before if before.get(name) != now.get(name))} changed"

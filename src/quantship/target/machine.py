@@ -1,0 +1,103 @@
+"""Detects the processor and the GPUs."""
+
+import functools
+import os
+import platform
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pynvml
+
+from quantship.frozen import Frozen
+
+
+class Gpu(Frozen):
+    name: str
+    memory_bytes: int | None
+    """None where the GPU shares the system's memory."""
+
+
+class Machine(Frozen):
+    platform: str
+    cpu: str
+    cores: int
+    memory_bytes: int
+    gpus: tuple[Gpu, ...]
+
+
+@functools.cache
+def this_machine() -> Machine:
+    return Machine(
+        platform=f"{sys.platform}-{platform.machine()}",
+        cpu=_cpu_name(),
+        cores=_usable_cores(),
+        memory_bytes=psutil.virtual_memory().total,
+        gpus=_nvidia_gpus(),
+    )
+
+
+def cpu_features() -> str:
+    """What a build for this processor may rely on."""
+    return _cpuinfo("flags|Features") or _cpu_name()
+
+
+def _cpuinfo(key: str) -> str:
+    with suppress(OSError):
+        if match := re.search(rf"^(?:{key})\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return match[1]
+    return ""
+
+
+def _cpu_name() -> str:
+    if sys.platform == "darwin":
+        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+    return _cpuinfo("model name") or platform.machine()
+
+
+def _usable_cores() -> int:
+    """llama.cpp's threads spin, so more of them than a container may run is many times slower."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(max(1, int(quota) // int(period)))
+    return min(limits)
+
+
+def _nvidia_gpus() -> tuple[Gpu, ...]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return ()
+    try:
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        return tuple(
+            Gpu(name=pynvml.nvmlDeviceGetName(handle), memory_bytes=_gpu_memory_bytes(handle))
+            for index, handle in enumerate(handles)
+            if _is_visible(index, pynvml.nvmlDeviceGetUUID(handle))
+        )
+    except pynvml.NVMLError:
+        return ()
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _gpu_memory_bytes(handle: object) -> int | None:
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+    except pynvml.NVMLError:
+        return None
+
+
+def _is_visible(index: int, uuid: str) -> bool:
+    """NVML ignores CUDA_VISIBLE_DEVICES; the engine does not."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return True
+    names = [name.strip() for name in visible.split(",")]
+    return any(name == str(index) or name.startswith("MIG-") or (name and uuid.startswith(name)) for name in names)

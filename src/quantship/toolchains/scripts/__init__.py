@@ -1,0 +1,1 @@
+"""Programs for a toolchain's Python, where quantship itself is not installed: they import none of it."""

@@ -1,0 +1,101 @@
+"""Usage: render_corpus.py CHECKPOINT REQUEST. Writes PART.txt for each part, and tokens.json."""
+
+import json
+import sys
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+Message = dict[str, Any]
+# Templates that print today's date would give other text, and so other weights, every day.
+FIXED_DATE = datetime(2026, 1, 1)
+
+
+def with_parsed_arguments(message: Message) -> Message:
+    """OpenAI's form holds a call's arguments as JSON text; templates expect a mapping."""
+    calls = []
+    for call in message.get("tool_calls") or []:
+        function = dict(call.get("function") or call)
+        try:
+            function["arguments"] = json.loads(function["arguments"])
+        except (KeyError, TypeError, ValueError):
+            function.setdefault("arguments", {})
+        calls.append({**call, "function": function})
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def as_alternating_turns(messages: list[Message], tools: list[Any] | None) -> list[Message]:
+    """The same conversation for a template that knows neither system messages nor tools."""
+    turns: list[Message] = []
+    preamble: list[Message] = (
+        [{"role": "user", "content": f"Tools: {json.dumps(tools, ensure_ascii=False)}"}] if tools else []
+    )
+    for message in preamble + messages:
+        role = "assistant" if message["role"] == "assistant" else "user"
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
+        content = "\n".join(filter(None, [message["content"], *calls]))
+        if turns and turns[-1]["role"] == role:
+            turns[-1]["content"] += f"\n\n{content}"
+        else:
+            turns.append({"role": role, "content": content})
+    return turns
+
+
+def forms(messages: list[Message], tools: list[Any] | None) -> Iterator[tuple[list[Message], list[Any] | None]]:
+    for turns, declared in ((messages, tools), (as_alternating_turns(messages, tools), None)):
+        yield turns, declared
+        # Vision models' templates take a list of parts only.
+        yield [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in turns], declared
+
+
+def lost_nothing(text: str, messages: list[Message]) -> bool:
+    """Templates drop what they do not know, without an error."""
+    endings = [message["content"].strip()[-20:] for message in messages if message["role"] != "tool"]
+    names = [call["function"].get("name", "") for message in messages for call in message.get("tool_calls", [])]
+    return all(piece in text for piece in endings + names)
+
+
+def render(document: dict[str, Any], tokenizer: Any, template: Any) -> str:
+    if "text" in document:
+        return str(document["text"]) + "\n\n"
+    messages, tools = ([with_parsed_arguments(message) for message in document["messages"]], document.get("tools"))
+    for turns, declared in forms(messages, tools) if template else ():
+        try:
+            text = tokenizer.apply_chat_template(
+                turns, tools=declared, tokenize=False, strftime_now=FIXED_DATE.strftime
+            )
+        except Exception as error:  # a template can raise anything
+            print(f"The template refused one form of a conversation: {error!r}")
+            continue
+        if lost_nothing(text, messages):
+            return str(text)
+    if template:
+        print("The template took no form of a conversation; it goes in as plain text.")
+    return "".join(f"{turn['content']}\n\n" for turn in as_alternating_turns(messages, tools))
+
+
+def main(checkpoint: Path, request: dict[str, Any]) -> None:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=request["allow_code"])
+    processor_template = checkpoint / "chat_template.json"
+    if not tokenizer.chat_template and processor_template.is_file():
+        tokenizer.chat_template = json.loads(processor_template.read_bytes())["chat_template"]
+    counts = {}
+    for name, part in request["parts"].items():
+        pieces, tokens = [], 0
+        for document in part["documents"]:
+            pieces.append(render(document, tokenizer, part["use_template"] and tokenizer.chat_template))
+            tokens += len(tokenizer.encode(pieces[-1], add_special_tokens=False))
+            if tokens >= part["tokens"]:
+                break
+        # The tools put a BOS of their own in front, and drop a last line break.
+        text = "".join(pieces).removeprefix(tokenizer.bos_token or "").rstrip("\n")
+        Path(f"{name}.txt").write_text(text, encoding="utf-8", errors="replace")
+        counts[name] = len(tokenizer.encode(text, add_special_tokens=False))
+    Path("tokens.json").write_text(json.dumps(counts))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), json.loads(Path(sys.argv[2]).read_bytes()))

@@ -1,0 +1,1 @@
+"""The quantized forms of a source, one sub-package for each format."""

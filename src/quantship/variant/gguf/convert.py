@@ -1,0 +1,61 @@
+"""Converts a checkpoint to a BF16 GGUF, and a vision model's tower to a projector file."""
+
+import re
+
+from quantship.errors import InputError, ToolError
+from quantship.process import Job, Meter
+from quantship.recipe.model import Recipe
+from quantship.source.checkpoint import Checkpoint
+from quantship.source.staging import staged
+from quantship.source.tensors import mask_suffixes
+from quantship.store.step import Step, StoredFile
+from quantship.store.store import Store
+from quantship.toolchains.llama_cpp import LlamaCpp
+from quantship.toolchains.llama_cpp_source import CONVERTER
+from quantship.variant.gguf.artifact import BASELINE, Artifact
+
+_WRITING = Meter(r"Writing: +(?P<done>\d+)%", 100)
+
+
+def convert(store: Store, llama: LlamaCpp, checkpoint: Checkpoint, recipe: Recipe) -> Artifact:
+    model = _convert(store, llama, checkpoint, recipe, projector=False)
+    wants_projector = checkpoint.source.has_vision and recipe.gguf.projector
+    projector = _convert(store, llama, checkpoint, recipe, projector=True) if wants_projector else None
+    return Artifact(checkpoint.name, BASELINE, (model,), projector)
+
+
+def _convert(store: Store, llama: LlamaCpp, checkpoint: Checkpoint, recipe: Recipe, *, projector: bool) -> StoredFile:
+    name = f"{'mmproj-' if projector else ''}{checkpoint.name}-{BASELINE}.gguf"
+
+    def run(job: Job) -> None:
+        with staged(checkpoint, job.folder, recipe.source.allow_code) as view:
+            if suffixes := mask_suffixes(checkpoint.source):
+                llama.run_script(job, "drop_tensors.py", [view.folder, *suffixes])
+            # A fixed name, since the converter reads braces in it as a template.
+            options = ["--outtype", "bf16", "--outfile", "model.gguf", *(["--mmproj"] if projector else [])]
+            command = [llama.python, llama.tree.folder / CONVERTER, view.folder, *options]
+            try:
+                job.run("llama.cpp's converter", command, env=view.env, meter=_WRITING)
+            except ToolError as error:
+                _raise_if_unsupported(error, projector)
+                raise
+        next(job.folder.glob("*.gguf")).rename(job.folder / name)
+
+    inputs = {
+        "source": checkpoint.digest,
+        "model name": checkpoint.name,
+        "converter": llama.tree.converter_digest,
+        "Python packages": llama.packages_key,
+        "allow_code": recipe.source.allow_code,
+        "method": 1,
+    }
+    return store.run(Step("convert", checkpoint.name, "projector" if projector else BASELINE, inputs), run).files[name]
+
+
+def _raise_if_unsupported(error: ToolError, projector: bool) -> None:
+    if match := re.search(r"Model (\S+) is not supported", error.output):
+        fork = "a llama.cpp that does in the recipe's llama_cpp section"
+        raise InputError(
+            f"This llama.cpp does not know {'the vision part of ' if projector else ''}the architecture {match[1]}.",
+            f"Set gguf.projector to false, or name {fork}." if projector else f"Name {fork}.",
+        ) from error

@@ -1,0 +1,55 @@
+"""Quantizes the baseline, and splits a file that is too large for the Hub."""
+
+from dataclasses import replace
+
+from quantship.process import COUNTER, Job
+from quantship.store.step import Step, StoredFile
+from quantship.store.store import Store
+from quantship.toolchains.llama_cpp import LlamaCpp
+from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.gguf.imatrix import IMATRIX_NAME
+
+
+def quantize(store: Store, llama: LlamaCpp, baseline: Artifact, variant: str, imatrix: StoredFile | None) -> Artifact:
+    name = f"{baseline.model}-{variant}.gguf"
+
+    def run(job: Job) -> None:
+        link = job.folder / IMATRIX_NAME
+        if imatrix:
+            link.symlink_to(imatrix.path)
+        options = ["--imatrix", link.name] if imatrix else []
+        command = [llama.tool("llama-quantize"), *options, baseline.path, job.folder / name, variant, llama.threads]
+        job.run("llama-quantize", command, meter=COUNTER)
+        link.unlink(missing_ok=True)
+
+    inputs = {
+        "baseline": baseline.digest,
+        "type": variant,
+        "importance matrix": imatrix.sha256 if imatrix else None,
+        "engine": llama.engine_key,
+        "method": 1,
+    }
+    output = store.run(Step("quantize", baseline.model, variant, inputs), run)
+    return replace(baseline, variant=variant, files=(output.files[name],))
+
+
+def split(store: Store, llama: LlamaCpp, artifact: Artifact, above_gb: float) -> Artifact:
+    megabytes = round(above_gb * 1000)
+    if artifact.size_bytes <= megabytes * 1_000_000:
+        return artifact
+
+    def run(job: Job) -> None:
+        prefix = job.folder / artifact.path.stem
+        command = [
+            llama.tool("llama-gguf-split"),
+            "--split",
+            "--split-max-size",
+            f"{megabytes}M",
+            artifact.path,
+            prefix,
+        ]
+        job.run("llama-gguf-split", command)
+
+    inputs = {"file": artifact.digest, "size limit": megabytes, "engine": llama.engine_key, "method": 1}
+    output = store.run(Step("split", artifact.model, artifact.variant, inputs), run)
+    return replace(artifact, files=tuple(output.files.values()))
