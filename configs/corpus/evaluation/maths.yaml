@@ -138,17 +138,13 @@
 - messages:
     - role: user
       content: |-
-        I'm folding an open box from a 16 cm by 10 cm card by cutting equal squares from the corners. Which cut gives the most volume?
+        A theatre has 14 seats in its front row, and each row behind has 3 more than the one before. How many rows does it take to seat 500 people?
     - role: assistant
       content: |-
-        If each square has side $x$, the base measures $16 - 2x$ by $10 - 2x$ and the walls have height $x$. The shorter edge restricts us to $0 < x < 5$. Then
+        The rows form an arithmetic progression, so row $k$ has $14 + 3(k - 1) = 3k + 11$ seats. Pairing the first row with the last, the second with the last but one, and so on, gives the capacity of $n$ rows:
 
-        $$V(x) = x(16 - 2x)(10 - 2x) = 4x^3 - 52x^2 + 160x.$$
+        $$S_n = \frac{n\,(14 + 3n + 11)}{2} = \frac{n(3n + 25)}{2}.$$
 
-        Differentiate and factor:
+        We want the smallest whole $n$ with $3n^2 + 25n \ge 1000$. Fourteen rows hold $7 \times 67 = 469$ people, which falls short, while fifteen hold $15 \times 35 = 525$.
 
-        $$V'(x) = 12x^2 - 104x + 160 = 4(3x - 20)(x - 2).$$
-
-        The root $20/3$ would require more card than you have, which leaves $x = 2$. Since $V''(2) = -56$ is negative and the volume tends to zero at both ends of the interval, this is the maximum.
-
-        Cut **2 cm squares**. The finished box will be 12 cm long and 6 cm wide, and will hold $144\ \text{cm}^3$.
+        The theatre therefore needs **15 rows**. Its back row will have 56 seats, and a crowd of 500 leaves 25 places empty.

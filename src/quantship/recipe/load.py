@@ -13,7 +13,7 @@ from quantship.recipe.model import Recipe
 from quantship.text_files import read_text
 
 DEFAULT_RECIPE = "default"
-KeyPath = tuple[str | int, ...]
+KeyPath = tuple[str, ...]
 
 
 def load_recipe(name_or_file: str = DEFAULT_RECIPE) -> Recipe:
@@ -62,14 +62,14 @@ def _key_lines(node: yaml.Node | None, path: Path, above: KeyPath = ()) -> dict[
 
 
 def _describe(details: ErrorDetails, path: Path, lines: dict[KeyPath, int]) -> str:
-    key = details["loc"]
+    key: KeyPath = tuple(map(str, details["loc"]))
     while key and key not in lines:
         key = key[:-1]
     where = f"{path}, line {lines[key]}" if key else str(path)
-    name = ".".join(map(str, key)) or "the recipe"
+    name = ".".join(key) or "the recipe"
     if details["type"] == "extra_forbidden" and key:
         known = _keys_of(key[:-1])
-        hint = did_you_mean(str(key[-1]), known).strip() or f"The keys here are: {', '.join(known)}."
+        hint = did_you_mean(key[-1], known).strip() or f"The keys here are: {', '.join(known)}."
         return f"{where}: unknown key {name}. {hint}"
     if details["type"] == "model_type":
         return f"{where}: {name} must hold `key: value` lines."

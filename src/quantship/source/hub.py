@@ -120,6 +120,9 @@ def hub_errors_as_ours(repo_id: str, repo_type: RepoType, revision: str | None =
             "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a local path.",
         ) from error
     except (httpx2.HTTPError, hub_errors.LocalEntryNotFoundError, hub_errors.XetDownloadError) as error:
+        # The client wraps a refusal that it has no class for.
+        if isinstance(error.__cause__, hub_errors.HfHubHTTPError):
+            raise _from_response(error.__cause__, f"{repo_type} {repo_id}", revision) from error
         raise ServiceError(f"The download of {repo_id} broke off: {error}", _RETRY) from error
 
 

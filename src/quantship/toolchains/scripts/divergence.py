@@ -12,16 +12,17 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 TOP = 128
 SAMPLES = 128
-_TINY = 1e-300
+# Keeps every figure finite, for a ruined model and for one that rules tokens out with minus infinity.
+_LOWEST_LOG_PROBABILITY = -60
 
 
 def log_softmax(logits: Array) -> Array:
-    shifted = logits.astype(np.float64) - logits.max()
+    shifted = np.maximum(logits - logits.max(), _LOWEST_LOG_PROBABILITY)
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
 def _rest(log_p: Array, top: Array) -> Array:
-    rest = np.maximum(np.exp(log_p), _TINY)
+    rest = np.exp(log_p)
     rest[top] = 0
     return np.asarray(rest)
 
@@ -31,7 +32,7 @@ def compress(log_p: Array, rng: np.random.Generator) -> tuple[Array, Array, floa
     count = min(TOP, len(log_p) - 1)
     top = np.argpartition(-log_p, count)[:count]
     top = top[np.lexsort((top, -log_p[top]))]
-    cumulative = np.cumsum(_rest(log_p, top))
+    cumulative = np.cumsum(_rest(log_p, top), dtype=np.float64)
     # One draw from each of SAMPLES equal slices of the mass.
     draws = (np.arange(SAMPLES) + rng.random(SAMPLES)) / SAMPLES * cumulative[-1]
     tokens = np.concatenate([top, np.searchsorted(cumulative, draws, side="right").clip(max=len(log_p) - 1)])
@@ -41,7 +42,7 @@ def compress(log_p: Array, rng: np.random.Generator) -> tuple[Array, Array, floa
 def kl_divergence(tokens: Array, log_p: Array, log_rest_p: float, log_q: Array) -> float:
     top, sampled = tokens[:-SAMPLES], tokens[-SAMPLES:]
     top_log_p = log_p[:-SAMPLES].astype(np.float64)
-    log_rest_q = np.log(_rest(log_q, top).sum())
+    log_rest_q = np.log(np.float64(_rest(log_q, top).sum()))
     coarse = np.exp(top_log_p) @ (top_log_p - log_q[top]) + np.exp(log_rest_p) * (log_rest_p - log_rest_q)
     # r - 1 - ln r has the mean of -ln r, with far less variance.
     log_r = (log_q[sampled] - log_rest_q) - (log_p[-SAMPLES:] - log_rest_p)
@@ -61,5 +62,4 @@ def summarize(kld: Array, same_top: Array, log_likelihood: Array, reference_log_
 
 
 def perplexity(log_likelihood: Array) -> float:
-    # Capped where it would overflow: a ruined model must still get a number.
-    return float(np.exp(min(-log_likelihood.mean(), 700)))
+    return float(np.exp(-log_likelihood.mean(dtype=np.float64)))

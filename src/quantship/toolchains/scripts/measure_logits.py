@@ -63,10 +63,9 @@ class Model:
             for position in range(first, len(tokens) - 1):
                 pointer = llama_cpp.llama_get_logits_ith(self.context, position)
                 logits = np.ctypeslib.as_array(ctypes.cast(pointer, ctypes.POINTER(ctypes.c_float)), [self.vocab_size])
-                # Some architectures rule tokens out with minus infinity.
                 if not np.isfinite(logits.max()):
                     raise BadModelError("its logits are not finite")
-                yield divergence.log_softmax(np.maximum(logits, -1e4)), int(tokens[position + 1])
+                yield divergence.log_softmax(logits), int(tokens[position + 1])
 
     def _decode(self, tokens: Array, first_output: int) -> None:
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), True)

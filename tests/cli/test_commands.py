@@ -1,0 +1,127 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from quantship.cli import plan
+from quantship.cli.main import app
+from tests.support.files import checkpoint_files
+from tests.support.releases import SMOLLM
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, arguments)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "quantship", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "release" in done.stdout
+    assert "typer" in imported
+    assert not imported & {"prefect", "mlflow", "huggingface_hub", "pydantic", "numpy"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause", "next_step"),
+    [
+        (["org/absent"], "has no model org/absent", "Check the name"),
+        (["org/model", "--quant", "Q4_KM"], "no quantization type Q4_KM", "Did you mean Q4_K_M?"),
+        (["org/model", "--recipe", "typo.yaml"], "unknown key varients", "Did you mean variants?"),
+        (["org/model", "--recipe", "defualt"], "no recipe defualt", "Did you mean default?"),
+    ],
+)
+def test_bad_input_exits_2_with_the_cause_and_the_next_step(hub, tmp_path, monkeypatch, arguments, cause, next_step):
+    hub.push("org/model", checkpoint_files())
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "typo.yaml").write_text("varients: Q4_0")
+    result = invoke("release", *arguments, "--json")
+    assert result.exit_code == 2
+    assert cause in result.stderr
+    assert next_step in result.stderr
+    assert len(result.stderr.splitlines()) <= 3
+    assert json.loads(result.stdout)["verdict"] == "fail"
+
+
+def test_our_own_bug_exits_3_and_keeps_the_traceback_in_a_log(monkeypatch):
+    monkeypatch.setattr(plan, "make_request", lambda *_: 1 / 0)
+    result = invoke("plan", "org/model")
+    assert result.exit_code == 3
+    assert "Traceback" not in result.stderr
+    with open(result.stderr.split("The traceback is in ")[1].strip()) as log:  # noqa: PTH123
+        assert "ZeroDivisionError" in log.read()
+
+
+def test_plan_prints_a_table(hub):
+    hub.push("org/model", checkpoint_files())
+    result = invoke("plan", "org/model")
+    assert result.exit_code == 0
+    assert "156,672 parameters" in result.stdout
+    assert "Q3_K_M" in result.stdout
+
+
+def test_doctor_says_what_is_missing(monkeypatch, tmp_path):
+    monkeypatch.setenv("QUANTSHIP_TOOLCHAINS", str(tmp_path))
+    assert invoke("doctor").exit_code == 0
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    result = invoke("doctor", "--json")
+    assert result.exit_code == 2
+    assert [check["name"] for check in json.loads(result.stdout)["checks"] if check["status"] == "problem"] == [
+        "compiler"
+    ]
+
+
+def test_ui_refuses_a_port_that_is_taken():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        result = invoke("ui", "--port", str(server.getsockname()[1]), "--no-browser")
+    assert result.exit_code == 2
+    assert "--port" in result.stderr
+
+
+@pytest.mark.real
+def test_ui_serves_the_release_and_leaves_no_process_behind(default_release, session):
+    port = free_port()
+    command = [sys.executable, "-m", "quantship", "ui", "--no-browser", "--port", str(port)]
+    with subprocess.Popen(
+        command, env=os.environ | {"QUANTSHIP_HOME": str(session.home)}, stdout=subprocess.PIPE
+    ) as ui:
+        try:
+            page = ui.stdout.readline().decode()
+            servers = psutil.Process(ui.pid).children(recursive=True)
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as http:
+                run = {"run_id": default_release.document["mlflow_run_id"]}
+                info = http.get("/api/2.0/mlflow/runs/get", params=run).json()["run"]["info"]
+                manifest = http.get("/get-artifact", params=run | {"path": "manifest.json"}).json()
+        finally:
+            ui.send_signal(signal.SIGTERM)
+    assert f"/#/experiments/{info['experiment_id']}/" in page
+    assert manifest["verdict"] == "pass"
+    _, alive = psutil.wait_procs(servers, timeout=5)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.real
+def test_an_mlflow_server_that_is_down_loses_nothing(default_release, session):
+    env = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
+    result = session.release(SMOLLM, env=env)
+    assert (result.status, result.folder) == (3, default_release.folder)
+    assert "The release is on disk" in result.stderr
+
+
+@pytest.mark.real
+def test_a_prefect_server_that_is_down_is_named(session):
+    result = session.release(SMOLLM, env={"PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"})
+    assert result.status == 3
+    assert "unset PREFECT_API_URL" in result.stderr

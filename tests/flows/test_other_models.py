@@ -1,0 +1,57 @@
+"""A base model, a vision model and a ruined one, through the command."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from quantship.corpus.documents import built_in_documents
+from quantship.recipe.model import SourceSettings
+from quantship.source.checkpoint import obtain
+from quantship.source.source import resolve_source
+from quantship.store.store import Store
+from quantship.variant.gguf.header import read_header
+from tests.support.releases import QUICK
+
+pytestmark = pytest.mark.real
+DISTILGPT2 = "distilbert/distilgpt2"
+
+
+def test_a_base_model_is_released_split_and_calibrated_on_the_users_text(session, tmp_path):
+    calibration = tmp_path / "secret notes.jsonl"
+    calibration.write_text("\n".join(map(json.dumps, built_in_documents("calibration"))))
+    recipe = {**QUICK, "calibration": {"tokens": 1024}, "gguf": {"split_above_gb": 0.04}}
+    result = session.release(DISTILGPT2, "--quant", "Q4_K_M", "--calibration", calibration, recipe=recipe)
+    assert result.status == 0, result.stderr
+    parts = sorted((result.folder / "Q4_K_M").iterdir())
+    assert [part.name for part in parts] == [f"distilgpt2-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
+    assert all(part.stat().st_size <= 42_000_000 for part in parts)
+    assert Path(result.variants["Q4_K_M"]["path"]) == parts[0]
+    assert result.variants["Q4_K_M"]["parameters"] == result.variants["BF16"]["parameters"]
+    assert result.document["calibration"]["tokens"] == 1024
+    assert str(tmp_path) not in (result.folder / "manifest.json").read_text()
+
+
+def test_a_baseline_that_fails_stops_the_release_before_any_quant(session, tmp_path):
+    checkpoint = obtain(Store(session.home), resolve_source(DISTILGPT2, SourceSettings()))
+    ruined = shutil.copytree(checkpoint.folder, tmp_path / "ruined")
+    with (ruined / "model.safetensors").open("r+b") as weights:
+        weights.seek(-4000, 2)
+        weights.write(b"\xff" * 4000)  # NaN
+    result = session.release(ruined, recipe=QUICK)
+    assert (result.status, result.document["blame"]) == (1, "unknown")
+    assert [variant["status"] for variant in result.variants.values()] == ["rejected", *["not built"] * 4]
+    assert not any(step.startswith(("imatrix", "quantize")) for step in result.steps_run)
+    assert not list(result.folder.glob("*.gguf"))
+
+
+def test_a_vision_model_gets_a_projector_that_sees(session):
+    recipe = {**QUICK, "gguf": {"imatrix": "none"}}
+    result = session.release("HuggingFaceTB/SmolVLM-256M-Instruct", "--quant", "Q8_0", recipe=recipe)
+    assert result.status == 0, result.stderr
+    assert read_header(result.folder / result.document["projector"]).metadata["clip.has_vision_encoder"]
+    assert result.document["imatrix"] is None
+    transcripts = (result.folder / result.variants["Q8_0"]["transcripts"]).read_text().splitlines()
+    answers = {answer["probe"]: answer["text"] for answer in map(json.loads, transcripts)}
+    assert "red" in answers["picture"].lower()

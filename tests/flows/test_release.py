@@ -1,0 +1,190 @@
+"""The whole flow, through the command, on SmolLM2-135M-Instruct with the real tools."""
+
+import json
+import shutil
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from quantship.files import sha256_file
+from quantship.manifest.model import Manifest
+from quantship.store.store import Store
+from quantship.variant.gguf.header import read_header
+from quantship.variant.gguf.imatrix import compute_imatrix
+from quantship.variant.gguf.quantize import quantize
+from tests.support.forks import commit_all, faulty_fork
+from tests.support.releases import QUICK, SMOLLM, Session
+
+pytestmark = pytest.mark.real
+QUANTS = ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M"]
+
+
+def child_runs(session, result):
+    client = MlflowClient(f"sqlite:///{session.home / 'mlflow.db'}")
+    parent = client.get_run(result.document["mlflow_run_id"])
+    runs = client.search_runs([parent.info.experiment_id], f"tags.mlflow.parentRunId = '{parent.info.run_id}'")
+    return sorted(runs, key=lambda run: run.info.run_name)
+
+
+def test_releases_four_quants_that_get_better_with_size(default_release):
+    assert (default_release.document["verdict"], default_release.document["blame"]) == ("pass", None)
+    assert list(default_release.variants) == ["BF16", *QUANTS]
+    quants = [default_release.variants[name] for name in QUANTS]
+    for variant in quants:
+        assert Path(variant["path"]).parent == default_release.folder
+        assert Path(variant["path"]).stat().st_size == variant["size_bytes"]
+        assert variant["fidelity"]["positions"] >= 4000
+        assert variant["fidelity"]["method"] == "llama-cpp-python"
+    sizes, klds = [v["size_bytes"] for v in quants], [v["fidelity"]["kld"] for v in quants]
+    assert sizes == sorted(sizes)
+    assert klds == sorted(klds, reverse=True)
+    assert klds[-1] > 0.001
+
+
+def test_every_file_was_talked_to_and_timed(default_release):
+    for variant in default_release.variants.values():
+        lines = (default_release.folder / variant["transcripts"]).read_text().splitlines()
+        answers = {answer["probe"]: answer for answer in map(json.loads, lines)}
+        assert len(answers) >= 12
+        assert "Paris" in answers["capital"]["text"]
+        assert max(answer["tokens"] for answer in answers.values()) == 128
+        speed = variant["speed"]
+        assert (speed["prompt_tokens"], speed["output_tokens"], speed["repeats"]) == (512, 128, 3)
+        assert speed["prefill_tokens_per_s"] > 0
+        assert speed["decode_tokens_per_s"] > 0
+
+
+def test_the_manifest_accounts_for_the_folder_and_names_no_local_path(default_release, session):
+    text = (default_release.folder / "manifest.json").read_text()
+    manifest = Manifest.model_validate_json(text)
+    on_disk = {path for path in default_release.folder.rglob("*") if path.is_file() and path.name != "manifest.json"}
+    assert {default_release.folder / file.path: file.sha256 for file in manifest.files} == {
+        path: sha256_file(path) for path in on_disk
+    }
+    assert len(manifest.source.commit) == 40
+    assert manifest.variants[1].path == "SmolLM2-135M-Instruct-Q2_K.gguf"
+    assert str(session.home.parent) not in text
+
+
+def test_the_quants_were_calibrated_on_16384_tokens(default_release):
+    imatrix = read_header(default_release.folder / "imatrix.gguf").metadata
+    assert imatrix["imatrix.chunk_count"] * imatrix["imatrix.chunk_size"] >= 16_384
+    quant = read_header(Path(default_release.variants["Q4_K_M"]["path"])).metadata
+    assert quant["quantize.imatrix.chunks_count"] == imatrix["imatrix.chunk_count"]
+
+
+def test_mlflow_has_a_child_run_for_each_variant(default_release, session):
+    runs = child_runs(session, default_release)
+    assert [run.info.run_name for run in runs] == ["BF16", *QUANTS]
+    for run in runs:
+        variant = default_release.variants[run.info.run_name]
+        assert run.data.metrics["quality/kld"] == variant["fidelity"]["kld"]
+        assert run.data.metrics["speed/decode_tokens_per_s"] == variant["speed"]["decode_tokens_per_s"]
+        assert run.data.tags["verdict"] == "pass"
+
+
+def test_it_ran_as_a_prefect_flow_with_tasks(default_release, session):
+    database = sqlite3.connect(session.home / "prefect" / "prefect.db")
+    assert database.execute("select state_type from flow_run order by created").fetchone() == ("COMPLETED",)
+    names = " ".join(name for (name,) in database.execute("select name from task_run"))
+    database.close()
+    for task in ("download", "convert", "imatrix", "quantize Q2_K", "split Q2_K", "gate BF16", "benchmark Q4_K_M"):
+        assert task in names
+
+
+def test_a_rerun_reuses_every_step_and_prints_the_table(default_release, session):
+    rerun = session.run("release", SMOLLM)
+    assert rerun.status == 0
+    assert rerun.stderr.count("reused ") == len(default_release.document["steps"])
+    assert str(default_release.folder) in rerun.stdout
+    row = next(line for line in rerun.stdout.splitlines() if line.startswith("Q4_K_M")).split()
+    variant = default_release.variants["Q4_K_M"]
+    assert {f"{variant['bits_per_weight']:.2f}", f"{variant['fidelity']['kld']:.4f}", "pass"} <= set(row)
+    assert len(child_runs(session, default_release)) == 5
+
+
+def test_an_added_quant_costs_only_itself_and_a_rejection_exits_1(default_release, session):
+    recipe = {"gate": {"limits_by_variant": {"q2_k": {"max_kld": 0.01}}}}
+    result = session.release(SMOLLM, "--quant", "Q2_K", "--quant", "q8_0", recipe=recipe)
+    assert set(result.steps_run) == {"quantize Q8_0", "answers Q8_0", "fidelity Q8_0", "benchmark Q8_0"}
+    assert (result.status, result.document["verdict"], result.document["blame"]) == (1, "fail", "quantization")
+    assert [f["check"] for f in result.variants["Q2_K"]["findings"] if f["severity"] == "error"] == ["kld"]
+    assert [path.name for path in result.folder.glob("Smol*")] == ["SmolLM2-135M-Instruct-Q8_0.gguf"]
+    assert [run.data.tags["status"] for run in child_runs(session, result)] == ["passed", "rejected", "passed"]
+    assert len(list(default_release.folder.glob("Smol*"))) == 4
+
+
+def test_the_same_inputs_give_the_same_bytes_in_another_home(default_release, session, llama, tmp_path):
+    downloaded, _, _ = session.prepare(llama)
+    copy = shutil.copytree(downloaded.folder, tmp_path / "my modèles" / downloaded.name)
+    other = Session(tmp_path / "other")
+    _, bf16, corpus = other.prepare(llama, copy)
+    store = Store(other.home)
+    quant = quantize(store, llama, bf16, "Q4_K_M", compute_imatrix(store, llama, bf16, corpus.calibration))
+    assert bf16.files[0].sha256 == default_release.variants["BF16"]["files"][0]["sha256"]
+    assert quant.files[0].sha256 == default_release.variants["Q4_K_M"]["files"][0]["sha256"]
+
+
+@pytest.fixture(scope="module")
+def on_a_faulty_fork(default_release, session, llama, tmp_path_factory):
+    fork = faulty_fork(tmp_path_factory.mktemp("fork"), llama)
+    commit = commit_all(fork)
+    own_imatrix = str(default_release.folder / "imatrix.gguf")
+    recipe = {**QUICK, "llama_cpp": {"git": fork.as_uri(), "revision": "main"}, "gguf": {"imatrix": own_imatrix}}
+    return session.release(SMOLLM, recipe=recipe), commit
+
+
+def test_a_fork_is_measured_by_its_own_tools_and_converts_nothing_again(on_a_faulty_fork):
+    result, commit = on_a_faulty_fork
+    assert result.document["tools"]["llama.cpp"] == commit
+    assert result.variants["Q4_K_M"]["fidelity"]["method"] == "llama-perplexity"
+    assert "convert BF16" not in result.steps_run
+    assert result.steps_run["quantize Q4_K_M"] == "engine changed"
+
+
+def test_the_users_own_imatrix_is_used(on_a_faulty_fork, default_release):
+    result, _ = on_a_faulty_fork
+    assert "imatrix" not in [step["step"] for step in result.document["steps"]]
+    assert result.variants["Q4_K_M"]["files"] == default_release.variants["Q4_K_M"]["files"]
+
+
+def test_a_crash_and_a_damaged_file_spare_the_other_variants(on_a_faulty_fork, session):
+    result, _ = on_a_faulty_fork
+    statuses = {name: variant["status"] for name, variant in result.variants.items()}
+    assert statuses == {"BF16": "passed", "Q3_K_M": "error", "Q4_K_M": "passed", "Q5_K_M": "rejected"}
+    assert [path.name for path in result.folder.glob("Smol*")] == ["SmolLM2-135M-Instruct-Q4_K_M.gguf"]
+    assert {run.info.run_name: run.data.tags["status"] for run in child_runs(session, result)} == statuses
+
+
+def test_a_failed_tool_gives_its_last_lines_its_log_and_exit_3(on_a_faulty_fork):
+    result, _ = on_a_faulty_fork
+    assert result.status == 3
+    assert "injected fault" in result.stderr
+    assert "Traceback" not in result.stderr
+    log = next(line for line in result.stderr.splitlines() if line.startswith("The whole output is in "))
+    assert "injected fault" in Path(log.removeprefix("The whole output is in ")).read_text()
+
+
+def test_a_default_variant_that_cannot_be_built_is_skipped_with_the_reason(on_a_faulty_fork):
+    result, _ = on_a_faulty_fork
+    assert result.document["skipped"] == [{"name": "Q2_K", "reason": "llama.cpp has no quantization type Q2_K."}]
+
+
+def test_a_wheel_makes_the_release_outside_the_checkout(default_release, session, tmp_path):
+    root, copy, target = Path(__file__).parents[2], tmp_path / "checkout", tmp_path / "installed"
+    shutil.copytree(root, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", target, copy], check=True)
+
+    def shipped(folder):
+        return {path.relative_to(folder) for path in folder.rglob("*.*") if path.is_file() and path.suffix != ".pyc"}
+
+    expected = shipped(root / "src/quantship")
+    expected |= {name / path for name in map(Path, ("flows", "tasks", "configs")) for path in shipped(root / name)}
+    assert shipped(target / "quantship") == expected
+    assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {"bin", "quantship"}
+    result = session.release(SMOLLM, env={"PYTHONPATH": str(target)})
+    assert (result.status, result.steps_run, result.folder) == (0, {}, default_release.folder)

@@ -1,0 +1,95 @@
+"""The gate on real files, sound and damaged."""
+
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from quantship.corpus.documents import built_in_documents
+from quantship.gate.fidelity import compute_reference, measure_fidelity
+from quantship.gate.gate import gate_baseline, gate_variant
+from quantship.recipe.model import GateSettings
+from quantship.store.store import Store
+from tests.support.files import as_artifact, change_tensors, shuffle_rows
+
+pytestmark = pytest.mark.real
+
+
+@pytest.fixture(scope="module")
+def prepared(default_release, session, llama):
+    _, bf16, corpus = session.prepare(llama)
+    return bf16, replace(corpus.evaluation, chunks=2)
+
+
+@pytest.fixture(scope="module")
+def baseline(prepared, session, llama):
+    report, baseline = gate_baseline(Store(session.home), llama, *prepared)
+    assert report.passed
+    return baseline
+
+
+def truncate(path):
+    with path.open("r+b") as file:
+        file.truncate(path.stat().st_size - 1000)
+
+
+def put_nan(path):
+    change_tensors(path, "blk.3.attn_norm.weight", lambda values: values.put(0, np.nan))
+
+
+def zero_the_last_norm(path):
+    change_tensors(path, "output_norm.weight", lambda values: values.fill(0))
+
+
+def scramble_one_tensor(path):
+    change_tensors(path, "blk.20.ffn_down.weight", shuffle_rows)
+
+
+@pytest.mark.parametrize(
+    ("damage", "caught_by"),
+    [
+        (truncate, {"file"}),
+        (put_nan, {"load"}),
+        (zero_the_last_norm, {"flood", "garbage", "kld", "top_token_agreement"}),
+        (scramble_one_tensor, {"kld"}),
+    ],
+)
+def test_a_damaged_file_is_rejected(damage, caught_by, default_release, baseline, llama, store, tmp_path):
+    path = tmp_path / "damaged.gguf"
+    shutil.copy(default_release.variants["Q5_K_M"]["path"], path)
+    damage(path)
+    report = gate_variant(store, llama, as_artifact(path), baseline, GateSettings())
+    assert caught_by <= {finding.check for finding in report.findings if finding.severity == "error"}
+    assert not report.passed
+    assert str(tmp_path) not in report.model_dump_json()
+
+
+def test_kld_is_within_5_percent_of_llama_perplexitys(default_release, prepared, llama, store, tmp_path):
+    """On text without a template's markers, which llama-perplexity would spell out."""
+    bf16, evaluation = prepared
+    path = tmp_path / "text.txt"
+    path.write_text("\n\n".join(d["messages"][-1]["content"] for d in built_in_documents("evaluation")))
+    text = replace(evaluation, file=as_artifact(path).files[0], chunks=4)
+    reference = compute_reference(store, llama, bf16, text)
+
+    def perplexity_tool(model, *options):
+        shared = ["-c", "512", "-b", "512", "--chunks", "4", "--kl-divergence-base", tmp_path / "full.logits"]
+        command = [llama.tool("llama-perplexity"), "-m", model, "-t", str(llama.threads), *shared, *options]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    perplexity_tool(bf16.path, "-f", path)
+    assert reference.file.size_bytes < (tmp_path / "full.logits").stat().st_size / 50
+    for name in ("Q2_K", "Q5_K_M"):
+        model = default_release.folder / f"SmolLM2-135M-Instruct-{name}.gguf"
+        ours = measure_fidelity(store, llama, as_artifact(model, name), reference)
+        theirs = perplexity_tool(model, "--kl-divergence")
+        patterns = (r"Mean +KLD", r"99\.0% +KLD", r"Same top p", r"Mean PPL\(Q\) +")
+        kld, p99, same_top, perplexity = (float(re.search(rf"{p}: +([\d.]+)", theirs)[1]) for p in patterns)
+        print(f"{name}: ours {ours.kld:.5f}, llama-perplexity {kld:.5f}")
+        assert ours.kld == pytest.approx(kld, rel=0.05)
+        assert ours.kld_p99 == pytest.approx(p99, rel=0.05)
+        assert ours.top_token_agreement == pytest.approx(same_top / 100, abs=0.005)
+        assert ours.perplexity == pytest.approx(perplexity, rel=0.005)

@@ -1,0 +1,89 @@
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel, ValidationError
+
+from quantship.errors import InputError
+from quantship.recipe.load import load_recipe
+from quantship.recipe.model import Recipe
+
+DOCS = Path(__file__).parents[2] / "docs" / "recipes.md"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+        return load_recipe(str(tmp_path / "mine.yaml"))
+
+    return load
+
+
+def test_the_default_recipe_spells_out_the_defaults():
+    assert load_recipe() == Recipe(variants=["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M"])
+
+
+def test_a_recipe_is_frozen():
+    with pytest.raises(ValidationError, match="frozen"):
+        load_recipe().gguf.imatrix = "none"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("varients: [Q4_0]", "line 1: unknown key varients. Did you mean variants?"),
+        ("gguf:\n  imatrx: none", "line 2: unknown key gguf.imatrx. Did you mean imatrix?"),
+        (
+            "gate:\n  limits_by_variant:\n    Q2_K: {max_kl: 1}",
+            "line 3: unknown key gate.limits_by_variant.Q2_K.max_kl",
+        ),
+        ("source:\n  zzz: 1", "The keys here are: allow_code, extra_files."),
+        ("5: x", "line 1"),
+        ("variants: [Q4_0]\n\nvariants: [Q5_0]", "line 3: variants is already set on line 1"),
+        ("calibration:\n  tokens: many", "line 2: calibration.tokens: Input should be a valid integer"),
+        ("calibration: text.txt", "calibration must hold `key: value` lines"),
+        ("variants: []", "line 1: variants"),
+        ("version: 2", "reads recipes of version 1"),
+        ("llama_cpp: {git: 'https://example.com/x'}", "git and revision go together"),
+        ("gguf:\n\timatrix: none", "line 2: not valid YAML"),
+        ("- Q4_0", "the recipe must hold"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(load, text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_it_reads_what_windows_saves(load, encoding):
+    assert load("variants: Q4_0, Q5_0\r\ngate:\r\n", encoding).variants == ("Q4_0", "Q5_0")
+
+
+@pytest.mark.parametrize(
+    ("word", "meaning"), [("none", "none"), ("None", "none"), ("false", "none"), ("yes", "compute")]
+)
+def test_imatrix_words_are_no_file_names(load, word, meaning):
+    assert load(f"gguf: {{imatrix: {word}}}").gguf.imatrix == meaning
+
+
+def test_paths_start_at_the_recipes_folder_and_stay_private(load, tmp_path):
+    recipe = load(
+        "calibration: {file: data/text.txt}\ngguf: {imatrix: own.gguf}\n"
+        "llama_cpp: {git: 'https://me:secret@example.com/fork', revision: main}"
+    )
+    assert (recipe.calibration.file, recipe.gguf.imatrix) == (tmp_path / "data/text.txt", tmp_path / "own.gguf")
+    public = recipe.public()
+    assert (public["calibration"]["file"], public["gguf"]["imatrix"]) == ("text.txt", "own.gguf")
+    assert public["llama_cpp"]["git"] == "https://example.com/fork"
+
+
+def test_the_manual_lists_every_key_and_its_examples_load(load):
+    def keys(model):
+        for name, field in model.model_fields.items():
+            is_section = isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+            yield from keys(field.annotation) if is_section else [name]
+
+    manual = DOCS.read_text()
+    assert [key for key in keys(Recipe) if not re.search(rf"[`.]{key}`", manual)] == []
+    assert all(load(example) != Recipe() for example in re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL))

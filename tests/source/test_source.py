@@ -1,0 +1,108 @@
+import json
+import re
+
+import pytest
+
+from quantship.errors import InputError, ServiceError
+from quantship.recipe.model import SourceSettings
+from quantship.source.checkpoint import obtain
+from quantship.source.source import resolve_source
+from quantship.source.staging import staged
+from tests.support.files import checkpoint_files, write_files
+
+CLUTTER = dict.fromkeys(("pytorch_model.bin", "onnx/config.json", "model.gguf", "optimizer.pt", "modeling.py"), b"x")
+
+
+def resolve(text, **settings):
+    return resolve_source(str(text), SourceSettings(**settings))
+
+
+def test_only_the_needed_files_are_downloaded(hub, store):
+    files = checkpoint_files() | {"LICENSE": b"terms"}
+    hub.push("org/model", files | CLUTTER)
+    checkpoint = obtain(store, resolve("org/model"))
+    assert set(hub.downloads) == set(files)
+    assert {name: (checkpoint.folder / name).read_bytes() for name in checkpoint.sha256} == files
+
+
+def test_a_push_after_the_start_does_not_change_the_source(hub, store):
+    commit = hub.push("org/model", checkpoint_files())
+    source = resolve("org/model")
+    hub.push("org/model", checkpoint_files(changed=True))
+    assert source.pinned == f"org/model@{commit}"
+    assert resolve(source.pinned) == source
+    assert b"changed" not in (obtain(store, source).folder / "config.json").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_wrong_bytes_of_the_right_size_are_fetched_again(hub, store, name):
+    hub.push("org/model", checkpoint_files())
+    hub.corrupt[name] = 1
+    assert (obtain(store, resolve("org/model")).folder / name).read_bytes() == checkpoint_files()[name]
+
+
+def test_a_file_that_stays_wrong_fails_and_the_finished_ones_are_kept(hub, store):
+    hub.push("org/model", checkpoint_files())
+    hub.corrupt["tokenizer.json"] = 2
+    with pytest.raises(ServiceError, match="wrong checksum"):
+        obtain(store, resolve("org/model"))
+    obtain(store, resolve("org/model"))
+    assert hub.downloads.count("model.safetensors") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("org/absent", "has no model org/absent"),
+        ("org/model@nope", "has no revision nope"),
+        ("org/gated", "is gated"),
+        ("./absent", "There is no folder"),
+        ("a/b/c", "There is no folder"),
+    ],
+)
+def test_an_unknown_source_is_bad_input(hub, text, message):
+    for repo in ("org/model", "org/gated"):
+        hub.push(repo, checkpoint_files())
+    hub.gated.add("org/gated")
+    with pytest.raises(InputError, match=message):
+        resolve(text)
+
+
+def test_a_failing_hub_is_not_the_users_fault(hub):
+    hub.status = 500
+    with pytest.raises(ServiceError, match="HTTP 500"):
+        resolve("org/model")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"config.json": None}, "has no config.json"),
+        ({"config.json": b"{"}, "is not valid JSON"),
+        ({"model.safetensors": None}, "holds no weights"),
+        ({"model.safetensors.index.json": b'{"weight_map": {"a": "../x.safetensors"}}'}, "lacks ../x.safetensors"),
+    ],
+)
+def test_an_incomplete_folder_is_bad_input(tmp_path, changes, message):
+    files = {name: data for name, data in (checkpoint_files() | changes).items() if data is not None}
+    with pytest.raises(InputError, match=re.escape(message)):
+        resolve(write_files(tmp_path, files))
+
+
+def test_an_index_chooses_the_shards(tmp_path):
+    index = json.dumps({"weight_map": {"a": "part-1.safetensors", "b": "part-2.safetensors"}}).encode()
+    shards = {"model.safetensors.index.json": index, "part-1.safetensors": b"1", "part-2.safetensors": b"2"}
+    source = resolve(write_files(tmp_path, checkpoint_files() | shards))
+    assert source.weights == ("part-1.safetensors", "part-2.safetensors")
+    assert "model.safetensors" not in source.files
+
+
+@pytest.mark.parametrize("allow_code", [False, True])
+def test_the_staged_view_holds_code_only_where_it_is_allowed(tmp_path, store, allow_code):
+    files = checkpoint_files(auto_map={"AutoConfig": "modeling.Config"}) | CLUTTER
+    source = resolve(write_files(tmp_path / "model", files), allow_code=allow_code, extra_files="*ing.*")
+    with staged(obtain(store, source), tmp_path, allow_code) as view:
+        assert view.folder.name == "model"
+        assert (view.folder / "modeling.py").exists() == allow_code
+        assert ("auto_map" in (view.folder / "config.json").read_text()) == allow_code
+    assert (tmp_path / "model" / "config.json").read_bytes() == files["config.json"]

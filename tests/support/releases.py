@@ -1,0 +1,67 @@
+"""Runs the real command, as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from quantship.corpus.text import gather_documents, render_corpus
+from quantship.plan.request import make_request
+from quantship.source.checkpoint import obtain
+from quantship.store.store import Store
+from quantship.variant.gguf.convert import convert
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUICK = {"evaluation": {"positions": 510}, "benchmark": {"prompt_tokens": 32, "output_tokens": 16, "repeats": 2}}
+
+
+@dataclass
+class Result:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def document(self):
+        return json.loads(self.stdout)
+
+    @property
+    def variants(self):
+        return {variant["name"]: variant for variant in self.document["variants"]}
+
+    @property
+    def folder(self):
+        return Path(self.document["path"])
+
+    @property
+    def steps_run(self):
+        return {step["step"]: step["reason"] for step in self.document["steps"] if not step["reused"]}
+
+
+@dataclass
+class Session:
+    home: Path
+
+    def run(self, *arguments, env=None):
+        environment = {**os.environ, "QUANTSHIP_HOME": str(self.home), **(env or {})}
+        command = [sys.executable, "-m", "quantship", *map(str, arguments)]
+        done = subprocess.run(command, env=environment, cwd=self.home, capture_output=True, text=True, timeout=3000)
+        return Result(done.returncode, done.stdout, done.stderr)
+
+    def release(self, source, *arguments, recipe=None, env=None):
+        if recipe is not None:
+            path = self.home / "recipe.yaml"
+            path.write_text(yaml.safe_dump(recipe))
+            arguments += ("--recipe", path)
+        return self.run("release", source, "--json", *arguments, env=env)
+
+    def prepare(self, llama, source=SMOLLM):
+        """The checkpoint, the BF16 file and the corpus, from the library and through this home's store."""
+        store, request = Store(self.home), make_request(str(source))
+        checkpoint = obtain(store, request.source)
+        corpus = render_corpus(store, llama, checkpoint, request.recipe, gather_documents(store, request.recipe))
+        return checkpoint, convert(store, llama, checkpoint, request.recipe), corpus

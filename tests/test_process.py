@@ -1,0 +1,46 @@
+import sys
+import time
+
+import psutil
+import pytest
+
+from quantship.errors import ToolError
+from quantship.process import COUNTER, Job
+from quantship.progress import Activity
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path, tmp_path / "tool.log", Activity("tool"))
+
+
+def test_a_failure_quotes_the_last_lines_and_names_the_log(job):
+    with pytest.raises(ToolError) as caught:
+        job.run("tool", [sys.executable, "-c", "print(*range(100), sep='\\n'); exit(4)"])
+    assert caught.value.cause == "tool failed with exit status 4."
+    assert caught.value.output.split() == list(map(str, range(88, 100)))
+    assert str(job.log) in caught.value.next_step
+
+
+def test_a_missing_program_is_a_tool_error(job):
+    with pytest.raises(ToolError, match="could not be started"):
+        job.run("tool", [job.folder / "absent"])
+
+
+def test_progress_is_read_from_the_output(job):
+    job.run("tool", ["printf", "[  3/ 12] a\\r[  9/ 12] b"], meter=COUNTER)
+    assert (job.activity.done, job.activity.total) == (9, 12)
+
+
+def test_secrets_and_hidden_settings_do_not_reach_a_tool(job, monkeypatch):
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "MLFLOW_TRACKING_PASSWORD", "PREFECT_API_KEY", "LLAMA_ARG_X"):
+        monkeypatch.setenv(name, "withheld-value")
+    assert "withheld-value" not in job.run("env", ["env"])
+
+
+def test_a_tool_is_stopped_with_its_descendants(job):
+    with job.start("tool", ["sh", "-c", "sleep 600 & wait"]) as child:
+        while not (descendants := psutil.Process(child.pid).children()):
+            time.sleep(0.01)
+    _, alive = psutil.wait_procs(descendants, timeout=3)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []

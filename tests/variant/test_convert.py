@@ -1,0 +1,75 @@
+"""The real converter and tokenizer on changed copies of SmolLM2."""
+
+import json
+import shutil
+
+import pytest
+
+from quantship.corpus.text import gather_documents, render_corpus
+from quantship.errors import InputError
+from quantship.recipe.model import Recipe
+from quantship.source.checkpoint import obtain
+from quantship.source.source import resolve_source
+from quantship.store.store import Store
+from quantship.variant.gguf.convert import convert
+from tests.support.releases import SMOLLM
+
+pytestmark = pytest.mark.real
+
+
+@pytest.fixture
+def copy(session, tmp_path):
+    checkpoint = obtain(Store(session.home), resolve_source(SMOLLM, Recipe().source))
+    return shutil.copytree(checkpoint.folder, tmp_path / "model")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_checkpoints_code_runs_only_where_the_recipe_allows_it(copy, store, llama, tmp_path):
+    trace = tmp_path / "ran"
+    (copy / "custom.py").write_text(
+        f"from transformers import GPT2Tokenizer\nopen({str(trace)!r}, 'w').close()\nclass Custom(GPT2Tokenizer): pass"
+    )
+    edit(copy / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.Custom", None]})
+    # A family for which the converter trusts a checkpoint's code.
+    edit(copy / "config.json", architectures=["DeciLMForCausalLM"])
+    for allow_code in (False, True):
+        recipe = Recipe(source={"allow_code": allow_code})
+        checkpoint = obtain(store, resolve_source(str(copy), recipe.source))
+        if not allow_code:
+            convert(store, llama, checkpoint, recipe)
+        render_corpus(store, llama, checkpoint, recipe, gather_documents(store, recipe))
+        assert trace.exists() == allow_code
+
+
+def test_an_unknown_architecture_is_bad_input(copy, store, llama):
+    edit(copy / "config.json", architectures=["BrandNewForCausalLM"])
+    with pytest.raises(InputError, match="does not know the architecture BrandNewForCausalLM"):
+        convert(store, llama, obtain(store, resolve_source(str(copy), Recipe().source)), Recipe())
+
+
+@pytest.mark.parametrize(
+    ("template", "marker"),
+    [
+        (None, "<|im_start|>assistant"),
+        ("Qwen-Qwen3-0.6B.jinja", "<tool_call>"),
+        ("google-gemma-2-2b-it.jinja", "<start_of_turn>model"),  # refuses system messages and tools
+        ("meta-llama-Llama-3.2-3B-Instruct.jinja", "01 Jan 2026"),  # prints today's date
+    ],
+)
+def test_the_corpus_goes_through_the_models_template_with_its_tool_calls(copy, store, llama, template, marker):
+    if template:
+        shutil.copy(llama.tree.folder / "models" / "templates" / template, copy / "chat_template.jinja")
+    recipe = Recipe()
+    parts = gather_documents(store, recipe)
+    corpus = render_corpus(store, llama, obtain(store, resolve_source(str(copy), recipe.source)), recipe, parts)
+    text = corpus.calibration.file.path.read_text()
+    call = next(
+        turn["tool_calls"][0] for d in parts["calibration"].items for turn in d["messages"] if "tool_calls" in turn
+    )
+    assert marker in text
+    assert call["function"]["name"] in text
+    assert (corpus.calibration.chunks, corpus.evaluation.chunks) == (32, 16)
+    assert "plain text" not in next((store.home / "logs" / "corpus").iterdir()).read_text()
