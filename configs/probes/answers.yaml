@@ -1,4 +1,4 @@
-# What every file is asked. A chat model gets `ask`; a model without a chat template continues `lead`.
+# What every file is asked. A chat model gets `ask`; a model without a chat template continues `lead`, always sampled.
 # Half are greedy and half sampled: flat logits show as a flood in the first kind, and as garbage in the second.
 - name: sky
   ask: Why is the sky blue? Answer in a few sentences.

@@ -115,6 +115,8 @@ def test_ui_serves_the_release_and_leaves_no_process_behind(default_release, ses
 @pytest.mark.real
 def test_an_mlflow_server_that_is_down_loses_nothing(default_release, session):
     env = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
+    # A proxy must not come between us and the embedded Prefect server.
+    env |= {"http_proxy": f"http://127.0.0.1:{free_port()}"}
     result = session.release(SMOLLM, env=env)
     assert (result.status, result.folder) == (3, default_release.folder)
     assert "The release is on disk" in result.stderr

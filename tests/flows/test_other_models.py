@@ -47,11 +47,10 @@ def test_a_baseline_that_fails_stops_the_release_before_any_quant(session, tmp_p
 
 
 def test_a_vision_model_gets_a_projector_that_sees(session):
-    recipe = {**QUICK, "gguf": {"imatrix": "none"}}
-    result = session.release("HuggingFaceTB/SmolVLM-256M-Instruct", "--quant", "Q8_0", recipe=recipe)
+    result = session.release("HuggingFaceTB/SmolVLM-256M-Instruct", "--quant", "BF16", recipe=QUICK)
     assert result.status == 0, result.stderr
     assert read_header(result.folder / result.document["projector"]).metadata["clip.has_vision_encoder"]
     assert result.document["imatrix"] is None
-    transcripts = (result.folder / result.variants["Q8_0"]["transcripts"]).read_text().splitlines()
+    transcripts = (result.folder / result.variants["BF16"]["transcripts"]).read_text().splitlines()
     answers = {answer["probe"]: answer["text"] for answer in map(json.loads, transcripts)}
     assert "red" in answers["picture"].lower()

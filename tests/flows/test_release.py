@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -109,11 +110,11 @@ def test_a_rerun_reuses_every_step_and_prints_the_table(default_release, session
 
 def test_an_added_quant_costs_only_itself_and_a_rejection_exits_1(default_release, session):
     recipe = {"gate": {"limits_by_variant": {"q2_k": {"max_kld": 0.01}}}}
-    result = session.release(SMOLLM, "--quant", "Q2_K", "--quant", "q8_0", recipe=recipe)
-    assert set(result.steps_run) == {"quantize Q8_0", "answers Q8_0", "fidelity Q8_0", "benchmark Q8_0"}
+    result = session.release(SMOLLM, "--quant", "Q2_K", "--quant", "q4_0", recipe=recipe)
+    assert set(result.steps_run) == {"quantize Q4_0", "answers Q4_0", "fidelity Q4_0", "benchmark Q4_0"}
     assert (result.status, result.document["verdict"], result.document["blame"]) == (1, "fail", "quantization")
     assert [f["check"] for f in result.variants["Q2_K"]["findings"] if f["severity"] == "error"] == ["kld"]
-    assert [path.name for path in result.folder.glob("Smol*")] == ["SmolLM2-135M-Instruct-Q8_0.gguf"]
+    assert [path.name for path in result.folder.glob("Smol*")] == ["SmolLM2-135M-Instruct-Q4_0.gguf"]
     assert [run.data.tags["status"] for run in child_runs(session, result)] == ["passed", "rejected", "passed"]
     assert len(list(default_release.folder.glob("Smol*"))) == 4
 
@@ -121,12 +122,19 @@ def test_an_added_quant_costs_only_itself_and_a_rejection_exits_1(default_releas
 def test_the_same_inputs_give_the_same_bytes_in_another_home(default_release, session, llama, tmp_path):
     downloaded, _, _ = session.prepare(llama)
     copy = shutil.copytree(downloaded.folder, tmp_path / "my modèles" / downloaded.name)
-    other = Session(tmp_path / "other")
-    _, bf16, corpus = other.prepare(llama, copy)
-    store = Store(other.home)
-    quant = quantize(store, llama, bf16, "Q4_K_M", compute_imatrix(store, llama, bf16, corpus.calibration))
-    assert bf16.files[0].sha256 == default_release.variants["BF16"]["files"][0]["sha256"]
-    assert quant.files[0].sha256 == default_release.variants["Q4_K_M"]["files"][0]["sha256"]
+
+    def hashes(home, source):
+        _, bf16, corpus = home.prepare(llama, source)
+        store = Store(home.home)
+        imatrix = compute_imatrix(store, llama, bf16, replace(corpus.calibration, chunks=2))
+        return (
+            bf16.digest,
+            corpus.calibration.inputs,
+            imatrix.sha256,
+            quantize(store, llama, bf16, "Q2_K", imatrix).digest,
+        )
+
+    assert hashes(Session(tmp_path / "other"), copy) == hashes(session, SMOLLM)
 
 
 @pytest.fixture(scope="module")

@@ -39,10 +39,18 @@ def test_a_baseline_may_loop():
     assert severities(answers(*[LOOP] * 16), None) == {"loop": "info"}
 
 
-def test_one_flood_rejects_unless_the_baseline_floods_on_the_same_probe():
+def test_one_flood_rejects_where_the_baseline_has_none():
     assert severities(answers(FLOOD), answers())["flood"] == "error"
-    assert severities(answers(GOOD, FLOOD), answers(FLOOD))["flood"] == "error"
-    assert severities(answers(FLOOD), answers(FLOOD)) == {}
+
+
+def test_where_the_baseline_floods_too_the_rates_are_compared():
+    assert severities(answers(GOOD, FLOOD), answers(FLOOD)) == {}
+    assert severities(answers(*[FLOOD] * 7), answers(FLOOD))["flood"] == "error"
+
+
+def test_two_new_empty_answers_reject():
+    assert severities(answers(""), answers()) == {"empty": "warning"}
+    assert severities(answers("", " "), answers()) == {"empty": "error"}
 
 
 def test_a_baseline_that_mostly_floods_or_says_nothing_is_rejected():

@@ -17,6 +17,7 @@ vaccine anchor bakery comet dolphin engine fossil guitar hammer island jacket ki
 GARBAGE = {
     "printable": "".join(rng.choices(string.printable[:94], k=128)),
     "first tokens": "".join(rng.choices(string.punctuation[:22] + string.digits + "ABCDEFGH", k=128)),
+    "flat logits": "+5,0!754/!-1*",
     "replacement": "The \ufffd\ufffd sky \ufffd is \ufffd\ufffd blue",
     "control": "ab\x01\x02cd\x07ef\x10",
     "soup": " ".join(rng.choices(["дом", "house", "日本", "كتاب", "();", "ไทย", "ing", "한국"], k=60)),
@@ -29,6 +30,7 @@ HEALTHY = {
     "formula": "With α = 0.5 and β = 2, the angle θ is atan(β/α), so Δθ ≈ π/3 and λ = σ·μ for each ω.",
     "two languages": "The Russian word for house is дом, for cat кошка, and for book книга.",
     "cut in a character": "日本の首都は東京です。とても大きな\ufffd",
+    "cut in a ruler": "Here is how the two instruments compare, point by point." + "\n" + "-" * 30,
     "short": "4",
 }
 
@@ -53,6 +55,13 @@ def test_no_answer_in_the_corpus_is_garbage_or_a_flood():
 @given(st.text(min_size=1, max_size=12))
 def test_any_short_unit_for_ever_is_a_flood(unit):
     assert is_flood("Sure, " + unit * 120, tokens=128)
+
+
+@pytest.mark.parametrize(
+    "text", ["<|reserved_special_token_5|>" * 128, HEALTHY["two languages"] * 3 + "!" * 85, "G" * 31]
+)
+def test_a_flood_may_be_long_late_or_short(text):
+    assert is_flood(text, tokens=128)
 
 
 def test_many_tokens_that_show_nothing_are_a_flood():

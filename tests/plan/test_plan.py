@@ -38,7 +38,7 @@ def test_quant_names_are_taken_as_people_type_them(folder):
     ],
 )
 def test_what_cannot_work_is_refused(folder, tmp_path, recipe, options, message):
-    (tmp_path / "recipe.yaml").write_text(recipe)
+    (tmp_path / "recipe.yaml").write_text(f"version: 1\n{recipe}")
     with pytest.raises(InputError, match=message):
         make_request(folder, str(tmp_path / "recipe.yaml"), **options)
 

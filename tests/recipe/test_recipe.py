@@ -47,6 +47,7 @@ def test_a_recipe_is_frozen():
         ("version: 2", "reads recipes of version 1"),
         ("llama_cpp: {git: 'https://example.com/x'}", "git and revision go together"),
         ("gguf:\n\timatrix: none", "line 2: not valid YAML"),
+        ("# nothing", "is empty"),
         ("- Q4_0", "the recipe must hold"),
     ],
 )
@@ -76,6 +77,17 @@ def test_paths_start_at_the_recipes_folder_and_stay_private(load, tmp_path):
     public = recipe.public()
     assert (public["calibration"]["file"], public["gguf"]["imatrix"]) == ("text.txt", "own.gguf")
     assert public["llama_cpp"]["git"] == "https://example.com/fork"
+
+
+def test_options_for_the_toolchain_are_published_without_folders_or_credentials(load, tmp_path):
+    recipe = load(
+        "llama_cpp:\n  packages: ['git+https://me:secret@example.com/a/t.git', ./mine, six==1.17.0]\n"
+        "  cmake_args: [-DBLAS_ROOT=/home/me/blas, -DGGML_NATIVE=OFF]"
+    )
+    assert recipe.llama_cpp.packages[1] == str(tmp_path / "mine")
+    public = recipe.public()["llama_cpp"]
+    assert public["packages"] == ["git+https://example.com/a/t.git", "mine", "six==1.17.0"]
+    assert public["cmake_args"] == ["-DBLAS_ROOT=blas", "-DGGML_NATIVE=OFF"]
 
 
 def test_the_manual_lists_every_key_and_its_examples_load(load):

@@ -34,6 +34,15 @@ def test_a_push_after_the_start_does_not_change_the_source(hub, store):
     assert b"changed" not in (obtain(store, source).folder / "config.json").read_bytes()
 
 
+def test_a_new_commit_downloads_only_the_files_that_it_changed(hub, store):
+    hub.push("org/model", checkpoint_files() | {"README.md": b"old"})
+    first = obtain(store, resolve("org/model"))
+    hub.push("org/model", checkpoint_files() | {"README.md": b"new"})
+    second = obtain(store, resolve("org/model"))
+    assert [(checkpoint.folder / "README.md").read_text() for checkpoint in (first, second)] == ["old", "new"]
+    assert hub.downloads.count("model.safetensors") == 1
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
 def test_wrong_bytes_of_the_right_size_are_fetched_again(hub, store, name):
     hub.push("org/model", checkpoint_files())

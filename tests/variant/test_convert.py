@@ -34,12 +34,13 @@ def test_a_checkpoints_code_runs_only_where_the_recipe_allows_it(copy, store, ll
     )
     edit(copy / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.Custom", None]})
     # A family for which the converter trusts a checkpoint's code.
-    edit(copy / "config.json", architectures=["DeciLMForCausalLM"])
+    edit(copy / "config.json", architectures=["DreamModel"])
     for allow_code in (False, True):
         recipe = Recipe(source={"allow_code": allow_code})
         checkpoint = obtain(store, resolve_source(str(copy), recipe.source))
-        if not allow_code:
-            convert(store, llama, checkpoint, recipe)
+        convert(store, llama, checkpoint, recipe)
+        assert trace.exists() == allow_code
+        trace.unlink(missing_ok=True)
         render_corpus(store, llama, checkpoint, recipe, gather_documents(store, recipe))
         assert trace.exists() == allow_code
 
@@ -59,7 +60,7 @@ def test_an_unknown_architecture_is_bad_input(copy, store, llama):
         ("meta-llama-Llama-3.2-3B-Instruct.jinja", "01 Jan 2026"),  # prints today's date
     ],
 )
-def test_the_corpus_goes_through_the_models_template_with_its_tool_calls(copy, store, llama, template, marker):
+def test_the_corpus_goes_through_the_models_template_with_its_tool_calls(copy, store, llama, caplog, template, marker):
     if template:
         shutil.copy(llama.tree.folder / "models" / "templates" / template, copy / "chat_template.jinja")
     recipe = Recipe()
@@ -72,4 +73,4 @@ def test_the_corpus_goes_through_the_models_template_with_its_tool_calls(copy, s
     assert marker in text
     assert call["function"]["name"] in text
     assert (corpus.calibration.chunks, corpus.evaluation.chunks) == (32, 16)
-    assert "plain text" not in next((store.home / "logs" / "corpus").iterdir()).read_text()
+    assert "refuses" not in caplog.text

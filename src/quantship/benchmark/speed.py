@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from quantship.corpus.documents import built_in_documents
@@ -48,7 +48,8 @@ def benchmark(store: Store, llama: LlamaCpp, artifact: Artifact, settings: Bench
 
     def run(job: Job) -> None:
         context_tokens = settings.prompt_tokens + settings.output_tokens + _SPARE_TOKENS
-        with serve(job, llama, artifact, context_tokens) as client:
+        # With a projector, the server takes no token ids.
+        with serve(job, llama, replace(artifact, projector=None), context_tokens) as client:
             try:
                 speed = measure_speed(client, settings, llama.target, job.activity)
             except (RequestRefusedError, VoidTimingError) as error:

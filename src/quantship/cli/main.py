@@ -1,5 +1,6 @@
 """The commands and their options, and the one place that renders an error."""
 
+import io
 import json
 import os
 import signal
@@ -117,4 +118,7 @@ def _errors_rendered(as_json: bool, keys: dict[str, Any] | None = None) -> Itera
 def main() -> None:
     # Unwind on SIGTERM, so that the tools are stopped too.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    # A finished release must not end in an error over a character that the locale lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     app(prog_name="quantship")

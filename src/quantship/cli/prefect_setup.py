@@ -7,7 +7,7 @@ from pathlib import Path
 from quantship import progress
 from quantship.errors import ServiceError
 from quantship.files import locked
-from quantship.process import without_credentials
+from quantship.process import LOOPBACK, without_credentials
 
 _EMBEDDED_DEFAULTS = {
     "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
@@ -23,6 +23,9 @@ def start_prefect(home: Path) -> None:
     os.environ |= {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false"}
     if not url:
         os.environ |= _EMBEDDED_DEFAULTS | dict(os.environ) | {"PREFECT_HOME": str(home / "prefect")}
+        bypassed = ",".join(filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK)))
+        if "*" not in bypassed.split(","):
+            os.environ |= {"no_proxy": bypassed, "NO_PROXY": bypassed}
     with progress.activity("connect to Prefect" if url else "start Prefect"):
         from prefect.client.orchestration import get_client
 

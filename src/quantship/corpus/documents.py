@@ -18,6 +18,7 @@ Document = dict[str, Any]
 
 _USUAL_COLUMNS = ("messages", "conversations", "conversation", "text", "content")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_MESSAGE_KEYS = ("role", "name", "reasoning_content", "tool_calls", "tool_call_id")
 _MAX_JSON_BYTES = 32 << 20
 _TEXT_BLOCK_CHARACTERS = 1 << 16
 
@@ -120,7 +121,7 @@ def _to_message(message: Any, where: str) -> dict[str, Any]:
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
             content = "".join(part.get("text") or "" for part in content)
         if isinstance(content, str) and (message.get("tool_calls") or "content" in message):
-            return {key: value for key, value in message.items() if value is not None} | {"content": content}
+            return {key: message[key] for key in _MESSAGE_KEYS if message.get(key)} | {"content": content}
     raise InputError(
         f"{where} has a message without a role or a content.", 'Write it as {"role": ..., "content": ...}.'
     )

@@ -118,10 +118,13 @@ def render_corpus(
         **{f"{part} text": sha256_json(request) for part, request in requests.items()},
     }
     output = store.run(Step("corpus", checkpoint.name, "", inputs), render)
-    counts = json.loads(output.files["tokens.json"].path.read_text())
+    counts = json.loads(output.files["counts.json"].path.read_text())
     texts = {}
     for part, documents in parts.items():
-        chunks = _usable_chunks(f"The {part} text ({documents.origin})", counts[part], wanted[part], chunk_tokens)
+        name = f"The {part} text ({documents.origin})"
+        if refused := counts[part]["refused"]:
+            progress.note(f"{name} has {refused} conversations that the chat template refuses; they go in plain.")
+        chunks = _usable_chunks(name, counts[part]["tokens"], wanted[part], chunk_tokens)
         texts[part] = Text(documents.origin, output.files[f"{part}.txt"], chunks, chunk_tokens)
     return Corpus(texts.get("calibration"), texts["evaluation"])
 

@@ -21,6 +21,8 @@ from quantship.variant.gguf.artifact import Artifact, Contents
 
 _ANSWER_TOKENS = 128
 _CONTEXT_TOKENS = 4096  # room for a long system prompt, or for a picture
+# A sound base model that is decoded greedily loops or floods on most prompts, which would hide a broken one.
+_BASE_MODEL_TEMPERATURE = 1.0
 _ANSWERS = TypeAdapter(tuple[Answer, ...])
 
 
@@ -65,8 +67,9 @@ def collect_answers(store: Store, llama: LlamaCpp, artifact: Artifact, contents:
 
 def ask(client: Client, probe: Probe, is_chat: bool) -> Answer:
     prompt = probe.ask if is_chat else probe.lead
+    temperature = probe.temperature if is_chat else _BASE_MODEL_TEMPERATURE
     # Spelled out, since an engine takes what is left out from the model's own settings.
-    sampling = {"temperature": probe.temperature, "top_k": 40, "top_p": 0.95, "min_p": 0, "seed": 0}
+    sampling = {"temperature": temperature, "top_k": 40, "top_p": 0.95, "min_p": 0, "seed": 0}
     request: dict[str, Any] = {"max_tokens": _ANSWER_TOKENS, **sampling}
     try:
         if is_chat:

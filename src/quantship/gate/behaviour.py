@@ -7,6 +7,9 @@ from quantship.gate import text
 from quantship.gate.answers import load_probes
 from quantship.gate.report import Answer, Finding
 
+Failing = dict[str, Answer]
+"""By probe."""
+
 # One-sided. With no probe that only the baseline fails, it takes six that only the variant fails.
 _SIGNIFICANCE = 0.02
 _MOST_BASELINE_FLOODS = 0.25
@@ -23,11 +26,14 @@ def judge_answers(answers: Sequence[Answer], baseline: Sequence[Answer] | None) 
         findings += _of_baseline("empty", "are empty", empty, answers, _MOST_BASELINE_EMPTY)
         findings += _of_baseline("loop", "loop", loops, answers, most=1)
         return findings
-    excused = _failing(baseline, _floods)
-    if new := [answer for probe, answer in floods.items() if probe not in excused]:
-        findings.append(Finding(check="flood", severity="error", message=_summary("are floods", new, answers)))
-    findings += _beyond_baseline("empty", "are empty", empty, _failing(baseline, _is_empty), answers)
-    findings += _beyond_baseline("loop", "loop", loops, _failing(baseline, _loops), answers)
+    if baseline_floods := _failing(baseline, _floods):
+        # A model that floods unquantized does so on other prompts after the slightest change.
+        findings += _beyond_chance("flood", "are floods", floods, baseline_floods, answers)
+    else:
+        findings += _new("flood", "are floods", floods, baseline_floods, answers, tolerated=0)
+    # One early stop can be the sampler's doing.
+    findings += _new("empty", "are empty", empty, _failing(baseline, _is_empty), answers, tolerated=1)
+    findings += _beyond_chance("loop", "loop", loops, _failing(baseline, _loops), answers)
     return findings
 
 
@@ -49,7 +55,7 @@ def _loops(answer: Answer) -> bool:
     return text.is_loop(answer.text)
 
 
-def _failing(answers: Sequence[Answer], test: Callable[[Answer], bool]) -> dict[str, Answer]:
+def _failing(answers: Sequence[Answer], test: Callable[[Answer], bool]) -> Failing:
     return {answer.probe: answer for answer in answers if test(answer)}
 
 
@@ -66,9 +72,7 @@ def _garbage(answers: Sequence[Answer]) -> Iterator[Finding]:
         yield Finding(check="garbage", severity="error", message=summary)
 
 
-def _of_baseline(
-    check: str, verb: str, failing: dict[str, Answer], answers: Sequence[Answer], most: float
-) -> Iterator[Finding]:
+def _of_baseline(check: str, verb: str, failing: Failing, answers: Sequence[Answer], most: float) -> Iterator[Finding]:
     if failing:
         yield Finding(
             check=check,
@@ -77,17 +81,23 @@ def _of_baseline(
         )
 
 
-def _beyond_baseline(
-    check: str, verb: str, failing: dict[str, Answer], baseline: dict[str, Answer], answers: Sequence[Answer]
+def _new(
+    check: str, verb: str, failing: Failing, baseline: Failing, answers: Sequence[Answer], tolerated: int
+) -> Iterator[Finding]:
+    if new := [answer for probe, answer in failing.items() if probe not in baseline]:
+        message = _summary(f"{verb} where the baseline's are not", new, answers)
+        yield Finding(check=check, severity="error" if len(new) > tolerated else "warning", message=message)
+
+
+def _beyond_chance(
+    check: str, verb: str, failing: Failing, baseline: Failing, answers: Sequence[Answer]
 ) -> Iterator[Finding]:
     worse, better = failing.keys() - baseline.keys(), baseline.keys() - failing.keys()
     if len(worse) > len(better):
         is_certain = chance_of_at_least(len(worse), len(better)) <= _SIGNIFICANCE
-        against = f"{verb}, against the baseline's {len(baseline)}{'' if is_certain else ', which may be chance'}"
-        new_first = sorted(failing.values(), key=lambda answer: answer.probe not in worse)
-        yield Finding(
-            check=check, severity="error" if is_certain else "warning", message=_summary(against, new_first, answers)
-        )
+        verb += f", against the baseline's {len(baseline)}{'' if is_certain else ', which may be chance'}"
+        message = _summary(verb, sorted(failing.values(), key=lambda answer: answer.probe not in worse), answers)
+        yield Finding(check=check, severity="error" if is_certain else "warning", message=message)
 
 
 def _summary(verb: str, failing: Sequence[Answer], answers: Sequence[Answer]) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantship.corpus.text import Text, scored_positions
-from quantship.errors import BadArtifactError
+from quantship.errors import BadArtifactError, ToolError
 from quantship.gate.report import Fidelity
 from quantship.process import Command, Job, Meter
 from quantship.store.step import Output, Step, StoredFile
@@ -29,7 +29,6 @@ _COMPARISON = {
     "top_token_agreement": rf"Same top p: +{_NUMBER}",
     "perplexity": rf"Mean PPL\(Q\) +: +{_NUMBER}",
 }
-_GPU_SHARE_FOR_WEIGHTS = 0.8
 
 
 @dataclass(frozen=True)
@@ -77,18 +76,16 @@ def _method(llama: LlamaCpp) -> dict[str, object]:
 
 def _run_bindings(job: Job, llama: LlamaCpp, artifact: Artifact, text: Text, options: Command) -> None:
     sizes = ["--chunks", text.chunks, "--chunk-tokens", text.chunk_tokens]
-    device = ["--threads", llama.threads, "--gpu-layers", _gpu_layers(llama, artifact)]
+    arguments = [artifact.path, *options, *sizes, "--threads", llama.threads, "--gpu-layers"]
+    layers = llama.settings.gpu_layers
     with llama.exclusive():
-        llama.run_script(job, "measure_logits.py", [artifact.path, *options, *sizes, *device])
-
-
-def _gpu_layers(llama: LlamaCpp, artifact: Artifact) -> int:
-    """Unlike the tools, the bindings do not fit a model to the GPUs. With no layer there, batches still use them."""
-    if llama.settings.gpu_layers is not None:
-        return llama.settings.gpu_layers
-    memory = sum(gpu.memory_bytes or llama.machine.memory_bytes for gpu in llama.machine.gpus)
-    fits = artifact.size_bytes < _GPU_SHARE_FOR_WEIGHTS * (memory or llama.machine.memory_bytes)
-    return -1 if fits else 0
+        try:
+            llama.run_script(job, "measure_logits.py", [*arguments, -1 if layers is None else layers])
+        except ToolError:
+            if llama.backend == "cpu" or layers is not None:
+                raise
+            # Unlike the tools, the bindings do not fit a model to the GPUs. Batches use them even with no layer.
+            llama.run_script(job, "measure_logits.py", [*arguments, 0])
 
 
 def _run_perplexity(

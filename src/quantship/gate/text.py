@@ -2,14 +2,17 @@
 
 import itertools
 import re
+import string
 import unicodedata
 from collections import Counter
 
 # Chinese, Japanese and Thai have no spaces: there, a character stands for a word.
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
 _EAST_ASIAN = {"HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC", "HANGUL"}
-_LONGEST_FLOOD_UNIT = 24
+_LONGEST_FLOOD_UNIT = 64
 _FLOOD_REPEATS = 16
+_FINAL_REPEATS = 24
+_RULER_CHARACTERS = "-=_*#\u2500\u2550 \t\n"
 _INVISIBLE_TOKENS = 16
 _LOOP_WORDS = 4
 _LOOP_SHARE = 0.5
@@ -24,7 +27,7 @@ def garbage(text: str, is_prose: bool) -> str | None:
         return "unreadable characters"
     if _is_script_soup(text):
         return "a soup of scripts"
-    if _is_random_characters(text):
+    if _is_random_characters(text) or (is_prose and _is_mostly_symbols(text)):
         return "random characters"
     if is_prose and _is_word_salad(text):
         return "words in no order"
@@ -50,6 +53,12 @@ def _is_random_characters(text: str) -> bool:
     return is_unspaced and has_no_pattern and len(symbols) > 0.2 * len(sample) and len(set(symbols)) >= 12
 
 
+def _is_mostly_symbols(text: str) -> bool:
+    """Flat logits give a vocabulary's first tokens, which are punctuation and digits, and soon its stop token."""
+    symbols = set(text) & set(string.punctuation)
+    return len(text) >= 10 and len(symbols) >= 6 and sum(c.isalpha() or c.isspace() for c in text) < 0.25 * len(text)
+
+
 def _is_word_salad(text: str) -> bool:
     """English, like any language in Latin letters, leans on a few short words. Random tokens never repeat."""
     words = [word for word in _WORD.findall(text.lower()) if word.isascii() and word.isalpha()]
@@ -60,7 +69,7 @@ def _is_word_salad(text: str) -> bool:
 
 
 def is_flood(text: str, tokens: int) -> bool:
-    """One short unit fills most of the answer, or many tokens left nothing to see."""
+    """One short unit fills most of the answer or all of its end, or many tokens left nothing to see."""
     visible = sum(not c.isspace() and unicodedata.category(c) != "Cf" for c in text)
     if tokens >= _INVISIBLE_TOKENS and visible < tokens / 8:
         return True
@@ -68,6 +77,10 @@ def is_flood(text: str, tokens: int) -> bool:
         matches = map(str.__eq__, text, text[period:])
         run = max((sum(group) for is_same, group in itertools.groupby(matches) if is_same), default=0)
         if run >= max(_FLOOD_REPEATS * period, 3 * _FLOOD_REPEATS, 0.6 * len(text)):
+            return True
+        # The token limit can fall inside a ruler or an indent.
+        unit = text[-period:]
+        if unit.strip(_RULER_CHARACTERS) and text.endswith(unit * _FINAL_REPEATS):
             return True
     return False
 

@@ -131,7 +131,6 @@ def _experiment(home: Path) -> Iterator[_Experiment]:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     from mlflow import MlflowClient
-    from mlflow.exceptions import MlflowException
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     uri = tracking_uri(home)
@@ -141,9 +140,9 @@ def _experiment(home: Path) -> Iterator[_Experiment]:
         # Two runs must not create the database's tables at once.
         with locked(home / "mlflow", "write to MLflow"):
             yield _Experiment(MlflowClient(uri), artifact_location)
-    except (MlflowException, OSError) as error:
+    except Exception as error:  # MLflow lets its database's and its stores' own errors through
         raise ServiceError(
             f"MLflow at {without_credentials(uri)} did not take the release.",
-            "The release is on disk. Check MLFLOW_TRACKING_URI and the server, then run again to record it.",
+            "The release is on disk. Check MLFLOW_TRACKING_URI and what it names, then run again to record it.",
             without_credentials(str(error))[:500],
         ) from error

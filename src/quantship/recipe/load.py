@@ -27,8 +27,10 @@ def load_recipe(name_or_file: str = DEFAULT_RECIPE) -> Recipe:
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or error
         raise InputError(f"{where}: not valid YAML: {problem}.", "Correct it; indent with spaces.") from error
+    if data is None:
+        raise InputError(f"The recipe {path} is empty.", "Write it, or leave --recipe out for the default one.")
     try:
-        return Recipe.model_validate({} if data is None else data, context={"folder": path.parent})
+        return Recipe.model_validate(data, context={"folder": path.parent})
     except ValidationError as error:
         problems = dict.fromkeys(_describe(details, path, lines) for details in error.errors())
         raise InputError("\n".join(problems), "Correct the recipe; docs/recipes.md lists every key.") from error

@@ -1,5 +1,6 @@
 """A recipe's keys. Each is documented where it is declared, and in docs/recipes.md."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -21,6 +22,8 @@ from quantship.frozen import Frozen
 from quantship.process import without_credentials
 
 DATASET_PREFIX = "hf://datasets/"
+# The folders of a path that stands alone, or inside an option such as -DX=/a/b or -I/a/b.
+_FOLDERS = re.compile(r"(?:^|(?<=[\s=;])|(?<=-[IL]))(?:file:|~)?/[^=;]*/(?=[^/])")
 
 
 def _beside_the_recipe(path: Path, info: ValidationInfo) -> Path:
@@ -31,9 +34,9 @@ def _beside_the_recipe(path: Path, info: ValidationInfo) -> Path:
 def _hide_when_public(value: object, _handler: object, info: SerializationInfo) -> str:
     if not (info.context or {}).get("public"):
         return str(value)
-    if isinstance(value, Path) or str(value).startswith(("/", "file:")):
-        return Path(str(value)).name
-    return without_credentials(str(value))
+    if isinstance(value, Path):
+        return value.name
+    return _FOLDERS.sub("", without_credentials(str(value)))
 
 
 def _as_list(value: object) -> object:
@@ -49,7 +52,7 @@ def _split_names(value: object) -> object:
 
 _Private = WrapSerializer(_hide_when_public, when_used="json")
 LocalPath = Annotated[Path, AfterValidator(_beside_the_recipe), _Private]
-Strings = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Strings = Annotated[tuple[Annotated[str, _Private], ...], BeforeValidator(_as_list)]
 
 
 class SourceSettings(Frozen):
@@ -146,6 +149,13 @@ class LlamaCppSettings(Frozen):
     @classmethod
     def _local_repository(cls, url: str | None, info: ValidationInfo) -> str | None:
         return str(_beside_the_recipe(Path(url), info)) if url and ":" not in url else url
+
+    @field_validator("packages")
+    @classmethod
+    def _local_packages(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        return tuple(
+            str(_beside_the_recipe(Path(name), info)) if name.startswith((".", "~")) else name for name in names
+        )
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

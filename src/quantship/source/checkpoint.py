@@ -42,12 +42,15 @@ def obtain(store: Store, source: Source) -> Checkpoint:
 
 
 def download(store: Store, repo: HubRepo, names: list[str], label: str) -> Output:
+    inputs = {"source files": sha256_json({name: repo.files[name].checksum for name in names})}
+    step = Step("download", label, "" if repo.type == "model" else "data set", inputs)
+
     def fetch(job: Job) -> dict[str, str]:
         job.activity.total = sum(repo.files[name].size_bytes for name in names)
-        hashes = {name: repo.fetch(name, job.folder, job.activity) for name in names}
+        # A new commit most often leaves the weights as they were.
+        earlier = [folder for folder in job.folder.parent.glob(f"{step.label}-*") if folder != job.folder]
+        hashes = {name: repo.fetch(name, job.folder, job.activity, earlier) for name in names}
         remove_tree(job.folder / ".cache")
         return hashes
 
-    # Keyed by content, so that a commit that touches no needed file downloads nothing.
-    inputs = {"source files": sha256_json({name: repo.files[name].checksum for name in names})}
-    return store.run(Step("download", label, "" if repo.type == "model" else "data set", inputs), fetch, resumable=True)
+    return store.run(step, fetch, resumable=True)

@@ -1,8 +1,9 @@
 """Reads from the Hugging Face Hub, and turns its failures into ours."""
 
+import errno
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
 from quantship.errors import InputError, QuantshipError, ServiceError
-from quantship.files import BLOCK_BYTES, sha256_file
+from quantship.files import BLOCK_BYTES, link_or_copy, sha256_file
 from quantship.progress import Activity
 
 RepoType = Literal["model", "dataset"]
@@ -39,15 +40,26 @@ class HubRepo:
     commit: str
     files: dict[str, HubFile]
 
-    def fetch(self, name: str, folder: Path, activity: Activity | None = None) -> str:
-        """Leaves a verified copy in `folder`, and returns its SHA-256. The client checks sizes only."""
-        path, expected = folder / name, self.files[name]
+    def fetch(self, name: str, folder: Path, activity: Activity | None = None, earlier: Sequence[Path] = ()) -> str:
+        """Leaves a verified copy in `folder`, and returns its SHA-256. `earlier` are folders that may hold one."""
         done = activity.done if activity else 0
-        sha256 = _verified_sha256(path, expected) if path.is_file() else None
+        sha256 = self._adopt(name, folder, earlier) or self._download(name, folder, activity)
+        if activity:
+            activity.done = done + self.files[name].size_bytes
+        return sha256
+
+    def _adopt(self, name: str, folder: Path, earlier: Sequence[Path]) -> str | None:
+        for candidate in (folder, *earlier):
+            if sha256 := _verified_sha256(candidate / name, self.files[name]):
+                if candidate != folder:
+                    (folder / name).unlink(missing_ok=True)
+                    link_or_copy(candidate / name, folder / name)
+                return sha256
+        return None
+
+    def _download(self, name: str, folder: Path, activity: Activity | None) -> str:
         for is_retry in (False, True):
-            if sha256:
-                break
-            path.unlink(missing_ok=True)
+            (folder / name).unlink(missing_ok=True)
             with hub_errors_as_ours(self.id, self.type):
                 HfApi().hf_hub_download(
                     self.id,
@@ -58,13 +70,10 @@ class HubRepo:
                     force_download=is_retry,
                     tqdm_class=partial(_Bar, activity),  # type: ignore[call-overload]
                 )
-            sha256 = _verified_sha256(path, expected)
-        if not sha256:
-            path.unlink()
-            raise ServiceError(f"{name} of {self.id} arrived with the wrong checksum, twice.", _RETRY)
-        if activity:
-            activity.done = done + expected.size_bytes
-        return sha256
+            # The client checks the size only.
+            if sha256 := _verified_sha256(folder / name, self.files[name]):
+                return sha256
+        raise ServiceError(f"{name} of {self.id} arrived with the wrong checksum, twice.", _RETRY)
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
@@ -72,7 +81,8 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
     def __init__(self, activity: Activity | None, **options: Any) -> None:
         super().__init__(total=options.get("total"), disable=True)
-        self.activity = activity
+        # Xet counts every byte twice: on the wire, and in the file.
+        self.activity = None if "downloading bytes" in options.get("desc", "").lower() else activity
 
     def update(self, n: float | None = 1) -> None:
         if self.activity:
@@ -82,7 +92,14 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 def open_repo(repo_id: str, revision: str | None, repo_type: RepoType = "model") -> HubRepo:
     api = HfApi()
     with hub_errors_as_ours(repo_id, repo_type, revision):
-        commit = api.repo_info(repo_id, revision=revision, repo_type=repo_type, timeout=60).sha
+        try:
+            commit = api.repo_info(repo_id, revision=revision, repo_type=repo_type, timeout=60).sha
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, hub_errors.OfflineModeIsEnabled) as error:
+            # Without a network the request cannot work; a connection lost later is the service's failure.
+            raise InputError(
+                f"Cannot reach the Hub for {repo_id}: {error}",
+                "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a local path.",
+            ) from error
         assert commit is not None
         entries = list(api.list_repo_tree(repo_id, revision=commit, repo_type=repo_type, recursive=True))
     files = {
@@ -94,7 +111,7 @@ def open_repo(repo_id: str, revision: str | None, repo_type: RepoType = "model")
 
 
 def _verified_sha256(path: Path, expected: HubFile) -> str | None:
-    if path.stat().st_size != expected.size_bytes:
+    if not path.is_file() or path.stat().st_size != expected.size_bytes:
         return None
     sha256 = sha256_file(path)
     if re.fullmatch(r"[0-9a-f]{64}", expected.checksum):
@@ -114,12 +131,9 @@ def hub_errors_as_ours(repo_id: str, repo_type: RepoType, revision: str | None =
         raise InputError(f"{repo_id} is not the name of a Hub repo.", "Write it as owner/name.") from error
     except hub_errors.HfHubHTTPError as error:
         raise _from_response(error, f"{repo_type} {repo_id}", revision) from error
-    except (httpx2.ConnectError, httpx2.ConnectTimeout, hub_errors.OfflineModeIsEnabled) as error:
-        raise InputError(
-            f"Cannot reach the Hub for {repo_id}: {error}",
-            "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a local path.",
-        ) from error
-    except (httpx2.HTTPError, hub_errors.LocalEntryNotFoundError, hub_errors.XetDownloadError) as error:
+    except (httpx2.HTTPError, OSError, RuntimeError) as error:  # Xet raises the last two
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES):
+            raise
         # The client wraps a refusal that it has no class for.
         if isinstance(error.__cause__, hub_errors.HfHubHTTPError):
             raise _from_response(error.__cause__, f"{repo_type} {repo_id}", revision) from error

@@ -32,7 +32,7 @@ class Model:
         llama_cpp.llama_backend_init()
         model_params = llama_cpp.llama_model_default_params()
         model_params.n_gpu_layers = gpu_layers
-        model = llama_cpp.llama_model_load_from_file(os.fsencode(path), model_params)
+        self.model = model = llama_cpp.llama_model_load_from_file(os.fsencode(path), model_params)
         if not model:
             raise SystemExit("The model did not load.")
         params = llama_cpp.llama_context_default_params()
@@ -44,6 +44,11 @@ class Model:
         self.vocab = llama_cpp.llama_model_get_vocab(model)
         self.vocab_size = int(llama_cpp.llama_vocab_n_tokens(self.vocab))
         self.batch = llama_cpp.llama_batch_init(chunk_tokens, 0, 1)
+
+    def close(self) -> None:
+        """Metal aborts a process that exits with a model still loaded."""
+        llama_cpp.llama_free(self.context)
+        llama_cpp.llama_model_free(self.model)
 
     def chunks(self, text: bytes, count: int, chunk_tokens: int) -> Array:
         buffer = (llama_cpp.llama_token * (len(text) + 8))()
@@ -126,6 +131,8 @@ def main() -> None:
             result = compare(model, dict(np.load(args.reference)))
     except BadModelError as error:
         result = {"fault": str(error)}
+    finally:
+        model.close()
     Path("result.json").write_text(json.dumps(result))
 
 

@@ -1,4 +1,4 @@
-"""Usage: render_corpus.py CHECKPOINT REQUEST. Writes PART.txt for each part, and tokens.json."""
+"""Usage: render_corpus.py CHECKPOINT REQUEST. Writes PART.txt for each part, and counts.json."""
 
 import json
 import sys
@@ -7,9 +7,18 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoTokenizer
+from transformers.utils import chat_template_utils
+
 Message = dict[str, Any]
-# Templates that print today's date would give other text, and so other weights, every day.
-FIXED_DATE = datetime(2026, 1, 1)
+
+
+class StoppedClock:
+    """Templates that print today's date would give other text, and so other weights, every day."""
+
+    @staticmethod
+    def now() -> datetime:
+        return datetime(2026, 1, 1)
 
 
 def with_parsed_arguments(message: Message) -> Message:
@@ -56,45 +65,43 @@ def lost_nothing(text: str, messages: list[Message]) -> bool:
     return all(piece in text for piece in endings + names)
 
 
-def render(document: dict[str, Any], tokenizer: Any, template: Any) -> str:
+def render(document: dict[str, Any], tokenizer: Any, template: Any) -> tuple[str, bool]:
+    """The text, and whether the template refused every form of it."""
     if "text" in document:
-        return str(document["text"]) + "\n\n"
+        return f"{document['text']}\n\n", False
     messages, tools = ([with_parsed_arguments(message) for message in document["messages"]], document.get("tools"))
     for turns, declared in forms(messages, tools) if template else ():
         try:
-            text = tokenizer.apply_chat_template(
-                turns, tools=declared, tokenize=False, strftime_now=FIXED_DATE.strftime
-            )
+            text = tokenizer.apply_chat_template(turns, tools=declared, tokenize=False)
         except Exception as error:  # a template can raise anything
             print(f"The template refused one form of a conversation: {error!r}")
             continue
         if lost_nothing(text, messages):
-            return str(text)
-    if template:
-        print("The template took no form of a conversation; it goes in as plain text.")
-    return "".join(f"{turn['content']}\n\n" for turn in as_alternating_turns(messages, tools))
+            return text, False
+    return "".join(f"{turn['content']}\n\n" for turn in as_alternating_turns(messages, tools)), bool(template)
 
 
 def main(checkpoint: Path, request: dict[str, Any]) -> None:
-    from transformers import AutoTokenizer
-
+    chat_template_utils.datetime = StoppedClock
     tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=request["allow_code"])
     processor_template = checkpoint / "chat_template.json"
     if not tokenizer.chat_template and processor_template.is_file():
         tokenizer.chat_template = json.loads(processor_template.read_bytes())["chat_template"]
     counts = {}
     for name, part in request["parts"].items():
-        pieces, tokens = [], 0
+        pieces, tokens, refused = [], 0, 0
         for document in part["documents"]:
-            pieces.append(render(document, tokenizer, part["use_template"] and tokenizer.chat_template))
-            tokens += len(tokenizer.encode(pieces[-1], add_special_tokens=False))
+            piece, was_refused = render(document, tokenizer, part["use_template"] and tokenizer.chat_template)
+            pieces.append(piece)
+            refused += was_refused
+            tokens += len(tokenizer.encode(piece, add_special_tokens=False))
             if tokens >= part["tokens"]:
                 break
         # The tools put a BOS of their own in front, and drop a last line break.
         text = "".join(pieces).removeprefix(tokenizer.bos_token or "").rstrip("\n")
         Path(f"{name}.txt").write_text(text, encoding="utf-8", errors="replace")
-        counts[name] = len(tokenizer.encode(text, add_special_tokens=False))
-    Path("tokens.json").write_text(json.dumps(counts))
+        counts[name] = {"tokens": len(tokenizer.encode(text, add_special_tokens=False)), "refused": refused}
+    Path("counts.json").write_text(json.dumps(counts))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ def quantize(store: Store, llama: LlamaCpp, baseline: Artifact, variant: str, im
         link = job.folder / IMATRIX_NAME
         if imatrix:
             link.symlink_to(imatrix.path)
-        options = ["--imatrix", link.name] if imatrix else []
+        # The converter leaves some sources' tensors quantized, such as gpt-oss's experts.
+        options = ["--allow-requantize", *(["--imatrix", link.name] if imatrix else [])]
         command = [llama.tool("llama-quantize"), *options, baseline.path, job.folder / name, variant, llama.threads]
         job.run("llama-quantize", command, meter=COUNTER)
         link.unlink(missing_ok=True)
