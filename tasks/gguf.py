@@ -28,7 +28,7 @@ def imatrix(build: Build, baseline: Artifact, corpus: Corpus) -> StoredFile | No
 
 @task(task_run_name="quantize {variant}", **OPTIONS)
 def quantize(build: Build, baseline: Artifact, variant: str, imatrix: StoredFile | None) -> Artifact:
-    return quantization.quantize(build.store, build.llama, baseline, variant, imatrix)
+    return quantization.quantize(build.store, build.llama, baseline, variant, imatrix, build.recipe.gguf.output_type)
 
 
 @task(task_run_name="split {artifact.variant}", **OPTIONS)

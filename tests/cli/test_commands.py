@@ -2,8 +2,12 @@ import json
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
+import time
+from contextlib import closing
+from functools import partial
 
 import httpx
 import psutil
@@ -127,3 +131,26 @@ def test_a_prefect_server_that_is_down_is_named(session):
     result = session.release(SMOLLM, env={"PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"})
     assert result.status == 3
     assert "unset PREFECT_API_URL" in result.stderr
+
+
+@pytest.mark.real
+def test_ctrl_c_stops_every_process_and_prefect_hears_of_it(default_release, session):
+    command = [sys.executable, "-m", "quantship", "release", SMOLLM, "--quant", "Q4_1"]
+    env = os.environ | {"QUANTSHIP_HOME": str(session.home)}
+    # A shell starts its background jobs with SIGINT ignored.
+    hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, env=env, stderr=subprocess.PIPE, text=True, process_group=0, preexec_fn=hearing
+    ) as run:
+        next(line for line in run.stderr if "start answers Q4_1" in line)
+        while not any(child.name() == "llama-server" for child in psutil.Process(run.pid).children()):
+            time.sleep(0.05)
+        children = psutil.Process(run.pid).children(recursive=True)
+        os.killpg(run.pid, signal.SIGINT)
+        said = run.stderr.read()
+    assert run.returncode == 130
+    assert said.endswith("Finished steps are kept; run again to go on.\n")
+    assert "Traceback" not in said
+    assert not any(child.is_running() for child in children)
+    with closing(sqlite3.connect(session.home / "prefect" / "prefect.db")) as database:
+        assert database.execute("select state_type from flow_run order by created desc").fetchone() == ("CRASHED",)

@@ -11,30 +11,40 @@ from quantship.recipe.model import SourceSettings
 from quantship.source.checkpoint import obtain
 from quantship.source.source import resolve_source
 from quantship.store.store import Store
+from quantship.variant.gguf.artifact import read_contents
 from quantship.variant.gguf.header import read_header
+from quantship.variant.gguf.quantize import quantize
 from tests.support.releases import QUICK
 
 pytestmark = pytest.mark.real
-DISTILGPT2 = "distilbert/distilgpt2"
+GPT2 = "openai-community/gpt2"
 
 
 def test_a_base_model_is_released_split_and_calibrated_on_the_users_text(session, tmp_path):
     calibration = tmp_path / "secret notes.jsonl"
     calibration.write_text("\n".join(map(json.dumps, built_in_documents("calibration"))))
-    recipe = {**QUICK, "calibration": {"tokens": 1024}, "gguf": {"split_above_gb": 0.04}}
-    result = session.release(DISTILGPT2, "--quant", "Q4_K_M", "--calibration", calibration, recipe=recipe)
+    recipe = {**QUICK, "calibration": {"tokens": 1024}, "gguf": {"split_above_gb": 0.05}}
+    result = session.release(GPT2, "--quant", "Q4_K_M", "--calibration", calibration, recipe=recipe)
     assert result.status == 0, result.stderr
     parts = sorted((result.folder / "Q4_K_M").iterdir())
-    assert [part.name for part in parts] == [f"distilgpt2-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
-    assert all(part.stat().st_size <= 42_000_000 for part in parts)
+    assert [part.name for part in parts] == [f"gpt2-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
+    assert all(part.stat().st_size <= 52_000_000 for part in parts)
     assert Path(result.variants["Q4_K_M"]["path"]) == parts[0]
     assert result.variants["Q4_K_M"]["parameters"] == result.variants["BF16"]["parameters"]
+    assert "output_tensor" in [finding["check"] for finding in result.variants["Q4_K_M"]["findings"]]
     assert result.document["calibration"]["tokens"] == 1024
     assert str(tmp_path) not in (result.folder / "manifest.json").read_text()
 
 
+def test_the_output_tensor_can_be_kept_whole(session, llama):
+    _, bf16, _ = session.prepare(llama, GPT2)
+    contents = read_contents(quantize(Store(session.home), llama, bf16, "Q4_0", None, output_type="BF16"))
+    assert contents.output_type == "BF16"
+    assert contents.layer_bits_per_weight < 4.6
+
+
 def test_a_baseline_that_fails_stops_the_release_before_any_quant(session, tmp_path):
-    checkpoint = obtain(Store(session.home), resolve_source(DISTILGPT2, SourceSettings()))
+    checkpoint = obtain(Store(session.home), resolve_source(GPT2, SourceSettings()))
     ruined = shutil.copytree(checkpoint.folder, tmp_path / "ruined")
     with (ruined / "model.safetensors").open("r+b") as weights:
         weights.seek(-4000, 2)

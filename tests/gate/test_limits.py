@@ -41,3 +41,11 @@ def test_each_limit_rejects_by_itself(figure, value):
     limits = limits_for("Q4_K_M", 5, GateSettings())
     assert list(judge_fidelity(SOUND, limits)) == []
     assert [finding.check for finding in judge_fidelity(SOUND.model_copy(update={figure: value}), limits)] == [figure]
+
+
+def test_a_control_widens_the_limits_by_its_own_damage_but_not_a_recipes_nor_without_bound():
+    control = SOUND.model_copy(update={"kld": 0.4, "top_token_agreement": 0.8})
+    limits = limits_for("X", 5, GateSettings(limits={"max_kld_p99": 1}), control)
+    assert (limits.max_kld, limits.min_top_token_agreement, limits.max_kld_p99) == pytest.approx((0.7, 0.56, 1))
+    ruined = SOUND.model_copy(update={"kld": 9, "kld_p99": 30, "top_token_agreement": 0, "perplexity_ratio": 900})
+    assert limits_for("X", 5, GateSettings(), ruined) == limits_for("X", 2, GateSettings())

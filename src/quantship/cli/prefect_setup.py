@@ -2,6 +2,9 @@
 
 import logging
 import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from quantship import progress
@@ -13,7 +16,9 @@ _EMBEDDED_DEFAULTS = {
     "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
     "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
-    "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",  # it writes to our terminal
+    # These two write to our terminal, whatever the handlers.
+    "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
+    "PREFECT_INTERNAL_LOGGING_LEVEL": "CRITICAL",
 }
 
 
@@ -32,12 +37,26 @@ def start_prefect(home: Path) -> None:
         _log_to_file(home / "logs" / "prefect.log")
         try:
             # Two servers must not create the database's tables at once.
-            with locked(home / "prefect", "start Prefect"), get_client(sync_client=True) as client:
+            with (
+                locked(home / "prefect", "start Prefect"),
+                _children_deaf_to_ctrl_c(),
+                get_client(sync_client=True) as client,
+            ):
                 failure = client.api_healthcheck()
         except RuntimeError as error:
             failure = error
         if failure:
             raise _unreachable(url, home, failure) from failure
+
+
+@contextmanager
+def _children_deaf_to_ctrl_c() -> Iterator[None]:
+    """The server must outlive an interrupted run, or Prefect spends minutes trying to tell it so."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _log_to_file(path: Path) -> None:

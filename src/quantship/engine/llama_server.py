@@ -16,6 +16,8 @@ from quantship.process import LOOPBACK, Job, describe_exit
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.gguf.artifact import Artifact
 
+# Some revisions close a connection after a stream without saying so.
+_NO_REUSE = httpx.Limits(max_keepalive_connections=0)
 _LOAD_FAILURE = re.compile(r"error loading model.*|failed to load (?:multimodal )?model.*")
 _OUT_OF_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|cannot allocate|bad_alloc", re.IGNORECASE)
 
@@ -37,7 +39,9 @@ def serve(job: Job, llama: LlamaCpp, artifact: Artifact, context_tokens: int) ->
     with (
         llama.exclusive(),
         job.start("llama-server", command, env=env) as server,
-        httpx.Client(base_url=f"http://{LOOPBACK}:{port}", timeout=timeout_s, trust_env=False) as http,
+        httpx.Client(
+            base_url=f"http://{LOOPBACK}:{port}", timeout=timeout_s, limits=_NO_REUSE, trust_env=False
+        ) as http,
     ):
         deadline = time.monotonic() + timeout_s
         while not _is_ready(http, alias):

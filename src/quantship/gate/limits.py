@@ -11,8 +11,24 @@ from quantship.recipe.model import GateSettings, Limits
 from quantship.text_files import read_text
 
 
-def limits_for(variant: str, layer_bits_per_weight: float, settings: GateSettings) -> Limits:
+def limits_for(
+    variant: str, layer_bits_per_weight: float, settings: GateSettings, control: Fidelity | None = None
+) -> Limits:
+    """`control` is the damage that the types of the embedding and the output do by themselves.
+
+    It comes on top of what the layers may do, up to the table's widest row. It never moves a recipe's limit.
+    """
     values = _interpolate(layer_bits_per_weight)
+    if control:
+        widest = _interpolate(0)
+        for name, allowed in (
+            ("max_kld", values["max_kld"] + control.kld),
+            ("max_kld_p99", values["max_kld_p99"] + control.kld_p99),
+            ("max_perplexity_ratio", values["max_perplexity_ratio"] * max(1, control.perplexity_ratio)),
+        ):
+            values[name] = min(allowed, widest[name])
+        floor = "min_top_token_agreement"
+        values[floor] = max(values[floor] * control.top_token_agreement, widest[floor])
     for override in (settings.limits, settings.limits_by_variant.get(variant, Limits())):
         values |= override.model_dump(exclude_none=True)
     return Limits(**values)

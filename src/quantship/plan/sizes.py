@@ -4,6 +4,8 @@ import math
 import re
 from typing import Literal
 
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
 from quantship.frozen import Frozen
 from quantship.manifest.model import Skipped
 from quantship.plan.request import Request
@@ -43,8 +45,8 @@ def make_plan(request: Request) -> Plan:
     source = request.source
     exact_shapes = read_shapes(source)
     shapes = exact_shapes or _shapes_from_file_size(source)
-    baseline = _estimate(BASELINE, shapes, source)
-    variants = [_estimate(name, shapes, source) for name in request.variants.names]
+    baseline = _estimate(BASELINE, shapes, request)
+    variants = [_estimate(name, shapes, request) for name in request.variants.names]
     sizes = [variant.size_bytes or 0 for variant in {baseline, *variants}]
     # A split file is kept whole too.
     split_bytes = sum(
@@ -69,10 +71,13 @@ def _shapes_from_file_size(source: Source) -> Shapes:
     return {"weights": (parameters // 256, 256)}
 
 
-def _estimate(name: str, shapes: Shapes, source: Source) -> PlannedVariant:
-    kind = pinned_types().get(name)
+def _estimate(name: str, shapes: Shapes, request: Request) -> PlannedVariant:
+    kind, source, output_type = pinned_types().get(name), request.source, request.recipe.gguf.output_type
     if kind is None:
         return PlannedVariant(name=name, size_bytes=None, bits_per_weight=None)
+    if output_type and name != BASELINE:
+        block_weights, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[output_type]]
+        kind = kind.model_copy(update={"output": 8 * block_bytes / block_weights})
     shapes = {tensor: shape for tensor, shape in shapes.items() if not _NOT_THE_LANGUAGE_MODEL.search(tensor)} or shapes
     output = _OUTPUT if any(map(_OUTPUT.search, shapes)) else _EMBEDDING
     bits = sum(math.prod(shape) * _bits(kind, tensor, shape, output) for tensor, shape in shapes.items())

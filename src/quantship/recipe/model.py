@@ -43,6 +43,10 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _upper(value: object) -> object:
+    return value.upper() if isinstance(value, str) else value
+
+
 def _split_names(value: object) -> object:
     names = _as_list(value)
     if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
@@ -91,6 +95,10 @@ class Evaluation(TextSettings):
 class GgufSettings(Frozen):
     imatrix: Annotated[Literal["compute", "none"] | LocalPath, Field(union_mode="left_to_right")] = "compute"
     """Compute the importance matrix, go without, or use this file."""
+    output_type: Annotated[Literal["Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16"], BeforeValidator(_upper)] | None = (
+        None
+    )
+    """The type of the output tensor in every quant, in place of llama.cpp's choice."""
     split_above_gb: Annotated[float, Field(ge=0.001)] = 45
     projector: bool = True
     """Whether a vision model gets its projector file."""

@@ -41,6 +41,9 @@ class Contents:
     layer_bits_per_weight: float
     """Without the embeddings and the output, which keep many bits and are much of a small model."""
     type_shares: dict[str, float]
+    embedding_type: str | None
+    output_type: str | None
+    """The embedding's, where the two are one tensor."""
     context_tokens: int | None
     has_chat_template: bool
 
@@ -54,11 +57,14 @@ def read_contents(artifact: Artifact) -> Contents:
     for tensor in tensors:
         weights[tensor.type_name] += tensor.weights
     metadata = headers[0].metadata
+    types = {tensor.name: tensor.type_name for tensor in tensors}
     return Contents(
         parameters=weights.total(),
         bits_per_weight=_bits_per_weight(tensors),
         layer_bits_per_weight=_bits_per_weight([t for t in tensors if t.name.startswith("blk.")] or tensors),
         type_shares={name: count / weights.total() for name, count in weights.most_common()},
+        embedding_type=types.get("token_embd.weight"),
+        output_type=types.get("output.weight") or types.get("token_embd.weight"),
         context_tokens=metadata.get(f"{metadata.get('general.architecture')}.context_length"),
         has_chat_template=bool(metadata.get("tokenizer.chat_template")),
     )

@@ -53,6 +53,11 @@ def _convert(store: Store, llama: LlamaCpp, checkpoint: Checkpoint, recipe: Reci
 
 
 def _raise_if_unsupported(error: ToolError, projector: bool) -> None:
+    if match := re.search(r"ModuleNotFoundError: No module named '(\w+)", error.output):
+        raise InputError(
+            f"The converter needs the Python module {match[1]}, which is not in its toolchain.",
+            "Add its package to llama_cpp.packages in the recipe.",
+        ) from error
     if match := re.search(r"Model (\S+) is not supported", error.output):
         fork = "a llama.cpp that does in the recipe's llama_cpp section"
         raise InputError(

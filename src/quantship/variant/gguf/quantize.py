@@ -6,11 +6,37 @@ from quantship.process import COUNTER, Job
 from quantship.store.step import Step, StoredFile
 from quantship.store.store import Store
 from quantship.toolchains.llama_cpp import LlamaCpp
-from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.gguf.artifact import BASELINE, Artifact
 from quantship.variant.gguf.imatrix import IMATRIX_NAME
 
 
-def quantize(store: Store, llama: LlamaCpp, baseline: Artifact, variant: str, imatrix: StoredFile | None) -> Artifact:
+def quantize(
+    store: Store,
+    llama: LlamaCpp,
+    baseline: Artifact,
+    variant: str,
+    imatrix: StoredFile | None,
+    output_type: str | None = None,
+) -> Artifact:
+    options = ["--output-tensor-type", output_type] if output_type else []
+    return _quantize(store, llama, baseline, variant, variant, imatrix, options)
+
+
+def quantize_ends(store: Store, llama: LlamaCpp, baseline: Artifact, embedding_type: str, output_type: str) -> Artifact:
+    """The baseline with nothing quantized but its embedding and its output tensor."""
+    options = ["--token-embedding-type", embedding_type, "--output-tensor-type", output_type]
+    return _quantize(store, llama, baseline, f"control-{embedding_type}-{output_type}", BASELINE, None, options)
+
+
+def _quantize(
+    store: Store,
+    llama: LlamaCpp,
+    baseline: Artifact,
+    variant: str,
+    kind: str,
+    imatrix: StoredFile | None,
+    options: list[str],
+) -> Artifact:
     name = f"{baseline.model}-{variant}.gguf"
 
     def run(job: Job) -> None:
@@ -18,14 +44,15 @@ def quantize(store: Store, llama: LlamaCpp, baseline: Artifact, variant: str, im
         if imatrix:
             link.symlink_to(imatrix.path)
         # The converter leaves some sources' tensors quantized, such as gpt-oss's experts.
-        options = ["--allow-requantize", *(["--imatrix", link.name] if imatrix else [])]
-        command = [llama.tool("llama-quantize"), *options, baseline.path, job.folder / name, variant, llama.threads]
+        flags = ["--allow-requantize", *options, *(["--imatrix", link.name] if imatrix else [])]
+        command = [llama.tool("llama-quantize"), *flags, baseline.path, job.folder / name, kind, llama.threads]
         job.run("llama-quantize", command, meter=COUNTER)
         link.unlink(missing_ok=True)
 
     inputs = {
         "baseline": baseline.digest,
-        "type": variant,
+        "type": kind,
+        "tensor types": options,
         "importance matrix": imatrix.sha256 if imatrix else None,
         "engine": llama.engine_key,
         "method": 1,
