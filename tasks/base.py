@@ -33,7 +33,10 @@ class Build:
 
     def __init__(self, request: Request, store: Store, llama: LlamaCpp, documents: dict[Part, Documents]) -> None:
         self.request = request
-        self.recipe: Recipe = request.recipe
         self.store = store
         self.llama = llama
         self.documents = documents
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.request.recipe

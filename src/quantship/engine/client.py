@@ -18,16 +18,13 @@ class Client:
 
     def post(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
         response = self.http.post(route, json={"model": self.model, **body})
-        if response.is_error:
-            raise RequestRefusedError(f"HTTP {response.status_code}: {response.text[:300]}")
+        _raise_if_refused(response)
         return dict(json.loads(response.text))
 
     def stream(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         request = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}, **body}
         with self.http.stream("POST", route, json=request) as response:
-            if response.is_error:
-                response.read()
-                raise RequestRefusedError(f"HTTP {response.status_code}: {response.text[:300]}")
+            _raise_if_refused(response)
             # Not iter_lines, which also breaks at the Unicode line separators that a model may write.
             pending = ""
             for text in response.iter_text():
@@ -42,3 +39,9 @@ class Client:
     def tokenize(self, text: str) -> list[int]:
         # No part of OpenAI's API: llama-server reads `content`, vLLM `prompt`.
         return list(self.post("/tokenize", {"content": text, "prompt": text})["tokens"])
+
+
+def _raise_if_refused(response: httpx.Response) -> None:
+    if response.is_error:
+        response.read()
+        raise RequestRefusedError(f"HTTP {response.status_code}: {response.text[:300]}")

@@ -1,5 +1,6 @@
 """How much damage a file of a given size may show."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -34,8 +35,13 @@ def limits_for(
     return Limits(**values)
 
 
+@functools.cache
+def _table() -> dict[float, dict[str, float]]:
+    return dict(yaml.safe_load(read_text(CONFIGS / "limits.yaml")))
+
+
 def _interpolate(bits: float) -> dict[str, float]:
-    table: dict[float, dict[str, float]] = yaml.safe_load(read_text(CONFIGS / "limits.yaml"))
+    table = _table()
     bits = min(max(bits, min(table)), max(table))
     low, high = next(pair for pair in itertools.pairwise(sorted(table)) if bits <= pair[1])
     share = (bits - low) / (high - low)

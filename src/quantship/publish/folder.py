@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.metadata
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -119,7 +118,7 @@ def _fill(folder: Path, stored: Mapping[str, StoredFile], written: Mapping[str, 
                 destination = folder / staged.relative_to(staging)
                 destination.parent.mkdir(exist_ok=True)
                 staged.replace(destination)
-            shutil.rmtree(staging)
+            remove_tree(staging)
         else:
             folder.parent.mkdir(exist_ok=True)
             staging.rename(folder)
