@@ -10,7 +10,8 @@ from quantship.recipe.load import DEFAULT_RECIPE
 from quantship.store.step import StoredFile
 from quantship.tasks import gguf, measure, prepare, results
 from quantship.tasks.base import Build
-from quantship.variant.gguf.artifact import BASELINE, Artifact
+from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.names import BASELINE
 
 
 @flow(name="release", persist_result=False)

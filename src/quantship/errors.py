@@ -31,6 +31,10 @@ class InputError(QuantshipError):
     exit_status = ExitStatus.BAD_INPUT
 
 
+class UnsupportedError(InputError):
+    """This model cannot be made into this variant here. A variant that nobody named is skipped for it."""
+
+
 class ToolError(QuantshipError):
     """A child process failed. `output` holds its last lines, and `next_step` the path of its log."""
 

@@ -12,7 +12,8 @@ from quantship.toolchains.environment import Lock
 from quantship.toolchains.llama_cpp import ensure_llama_cpp
 from quantship.toolchains.llama_cpp_build import choose_backend, cmake_options, require_compiler
 from quantship.toolchains.llama_cpp_source import fetch_revision, read_tree
-from quantship.variant.gguf.types import canonical_name, pinned_types
+from quantship.variant.gguf.types import pinned_types
+from quantship.variant.names import canonical_name
 from tests.support.files import write_files
 from tests.support.forks import commit_all, git
 

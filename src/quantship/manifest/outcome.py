@@ -7,7 +7,8 @@ from quantship.benchmark.speed import Speed
 from quantship.errors import BadArtifactError, QuantshipError
 from quantship.gate.report import Finding, GateReport, NotRun
 from quantship.manifest.model import FileEntry, VariantEntry
-from quantship.variant.gguf.artifact import BASELINE, Artifact, read_contents
+from quantship.variant.gguf.artifact import Artifact, read_contents
+from quantship.variant.names import BASELINE
 
 
 @dataclass

@@ -13,8 +13,8 @@ from quantship.recipe.model import DATASET_PREFIX, Recipe
 from quantship.source.source import Source, resolve_source
 from quantship.source.tensors import read_shapes
 from quantship.toolchains.llama_cpp_source import require_checkout
-from quantship.variant.gguf.artifact import BASELINE
-from quantship.variant.gguf.types import canonical_name, obstacle, pinned_types
+from quantship.variant.gguf.types import obstacle, pinned_types
+from quantship.variant.names import BASELINE, canonical_name
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from quantship.manifest.model import Skipped
 from quantship.plan.request import Request
 from quantship.source.source import Source
 from quantship.source.tensors import Shapes, read_shapes
-from quantship.variant.gguf.artifact import BASELINE
 from quantship.variant.gguf.types import QuantType, pinned_types
+from quantship.variant.names import BASELINE
 
 _OUTPUT = re.compile(r"(^|\.)(lm_head|embed_out|output)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings|embed_in|wte|word_embeddings|tok_embeddings)\.weight$")

@@ -1,62 +1,27 @@
 """A recipe's keys. Each is documented where it is declared, and in docs/recipes.md."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    SerializationInfo,
     ValidationInfo,
-    WrapSerializer,
     field_validator,
     model_validator,
 )
 
 from quantship.frozen import Frozen
-from quantship.process import without_credentials
+from quantship.recipe.fields import LocalPath, Names, Packages, Private, Strings, TargetNames, beside_the_recipe, upper
+from quantship.recipe.modelopt import ModelOptSettings
+from quantship.recipe.serve import ServeSettings
+from quantship.recipe.vllm import VllmSettings
 
 DATASET_PREFIX = "hf://datasets/"
-# The folders of a path that stands alone, or inside an option such as -DX=/a/b or -I/a/b.
-_FOLDERS = re.compile(r"(?:^|(?<=[\s=;])|(?<=-[IL]))(?:file:|~)?/[^=;]*/(?=[^/])")
-
-
-def _beside_the_recipe(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return (folder / path.expanduser()).absolute()
-
-
-def _hide_when_public(value: object, _handler: object, info: SerializationInfo) -> str:
-    if not (info.context or {}).get("public"):
-        return str(value)
-    if isinstance(value, Path):
-        return value.name
-    return _FOLDERS.sub("", without_credentials(str(value)))
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _upper(value: object) -> object:
-    return value.upper() if isinstance(value, str) else value
-
-
-def _split_names(value: object) -> object:
-    names = _as_list(value)
-    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
-        return [part for name in names for part in name.replace(",", " ").split()]
-    return value
-
-
-_Private = WrapSerializer(_hide_when_public, when_used="json")
-LocalPath = Annotated[Path, AfterValidator(_beside_the_recipe), _Private]
-Strings = Annotated[tuple[Annotated[str, _Private], ...], BeforeValidator(_as_list)]
+Depth = Literal["static", "standard"]
 
 
 class SourceSettings(Frozen):
@@ -95,9 +60,7 @@ class Evaluation(TextSettings):
 class GgufSettings(Frozen):
     imatrix: Annotated[Literal["compute", "none"] | LocalPath, Field(union_mode="left_to_right")] = "compute"
     """Compute the importance matrix, go without, or use this file."""
-    output_type: Annotated[Literal["Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16"], BeforeValidator(_upper)] | None = (
-        None
-    )
+    output_type: Annotated[Literal["Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16"], BeforeValidator(upper)] | None = None
     """The type of the output tensor in every quant, in place of llama.cpp's choice."""
     split_above_gb: Annotated[float, Field(ge=0.001)] = 45
     projector: bool = True
@@ -121,6 +84,11 @@ class Limits(Frozen):
 
 
 class GateSettings(Frozen):
+    depth: Depth = "standard"
+    """`static` checks the files and loads them, and no more: for tiny random models."""
+    probes: Annotated[Names, Field(min_length=1)] | None = None
+    """Left out, all that ship."""
+    answer_tokens: PositiveInt = 128
     limits: Limits = Limits()
     limits_by_variant: dict[str, Limits] = Field(default_factory=dict)
     """These win over `limits`, key by key."""
@@ -138,11 +106,11 @@ class LlamaCppSettings(Frozen):
 
     path: LocalPath | None = None
     """Your own checkout. It is read, never written to."""
-    git: Annotated[str, _Private] | None = None
+    git: Annotated[str, Private] | None = None
     revision: str | None = None
     """A branch, a tag or a commit of `git`."""
     cmake_args: Strings = ()
-    packages: Strings = ()
+    packages: Packages = ()
     """pip requirements installed over the lock, for a converter that needs other versions."""
     threads: PositiveInt | None = None
     gpu_layers: NonNegativeInt | None = None
@@ -156,14 +124,7 @@ class LlamaCppSettings(Frozen):
     @field_validator("git")
     @classmethod
     def _local_repository(cls, url: str | None, info: ValidationInfo) -> str | None:
-        return str(_beside_the_recipe(Path(url), info)) if url and ":" not in url else url
-
-    @field_validator("packages")
-    @classmethod
-    def _local_packages(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        return tuple(
-            str(_beside_the_recipe(Path(name), info)) if name.startswith((".", "~")) else name for name in names
-        )
+        return str(beside_the_recipe(Path(url), info)) if url and ":" not in url else url
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -176,15 +137,20 @@ class LlamaCppSettings(Frozen):
 
 class Recipe(Frozen):
     version: Literal[1] = 1
-    variants: Annotated[tuple[str, ...], BeforeValidator(_split_names), Field(min_length=1)] | None = None
+    variants: Annotated[Names, Field(min_length=1)] | None = None
     """Left out, the default recipe's."""
+    targets: TargetNames = ()
+    """The machines that the release is meant for. Lint covers all; a run measures the one that it is on."""
     source: SourceSettings = SourceSettings()
     calibration: Calibration = Calibration()
     evaluation: Evaluation = Evaluation()
     gguf: GgufSettings = GgufSettings()
+    modelopt: ModelOptSettings = ModelOptSettings()
     gate: GateSettings = GateSettings()
     benchmark: BenchmarkSettings = BenchmarkSettings()
     llama_cpp: LlamaCppSettings = LlamaCppSettings()
+    vllm: VllmSettings = VllmSettings()
+    serve: ServeSettings = ServeSettings()
 
     @model_validator(mode="before")
     @classmethod

@@ -19,6 +19,12 @@ class Gpu(Frozen):
     name: str
     memory_bytes: int | None
     """None where the GPU shares the system's memory."""
+    compute_capability: tuple[int, int] | None = None
+
+    @property
+    def has_native_fp4(self) -> bool:
+        """Blackwell and later."""
+        return self.compute_capability is not None and self.compute_capability >= (10, 0)
 
 
 class Machine(Frozen):
@@ -77,7 +83,11 @@ def _nvidia_gpus() -> tuple[Gpu, ...]:
     try:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         return tuple(
-            Gpu(name=pynvml.nvmlDeviceGetName(handle), memory_bytes=_gpu_memory_bytes(handle))
+            Gpu(
+                name=pynvml.nvmlDeviceGetName(handle),
+                memory_bytes=_gpu_memory_bytes(handle),
+                compute_capability=pynvml.nvmlDeviceGetCudaComputeCapability(handle),
+            )
             for index, handle in enumerate(handles)
             if _is_visible(index, pynvml.nvmlDeviceGetUUID(handle))
         )

@@ -18,6 +18,7 @@ from quantship.files import locked, sha256_json
 from quantship.locations import CONFIGS, toolchains_folder
 from quantship.process import COUNTER, Command, Job, tool_environment
 from quantship.recipe.model import LlamaCppSettings
+from quantship.target.catalog import device_label, target_of
 from quantship.target.machine import Machine, this_machine
 from quantship.toolchains.environment import Lock, create_environment, interpreter, pip, python_in
 from quantship.toolchains.folder import ToolchainFolder
@@ -62,8 +63,7 @@ class LlamaCpp:
         """What the engine computes on, which is the CPU wherever the GPUs go unused."""
         if self.backend == "cpu":
             return "cpu"
-        name = self.machine.gpus[0].name if self.backend == "cuda" else self.machine.cpu
-        return re.sub(r"\W+", "-", name.lower()).removeprefix("nvidia-").strip("-")
+        return target_of(self.machine) if self.backend == "cuda" else device_label(self.machine.cpu)
 
     @property
     def runtime_inputs(self) -> dict[str, object]:

@@ -9,8 +9,6 @@ from quantship.files import sha256_json
 from quantship.store.step import StoredFile
 from quantship.variant.gguf.header import Tensor, read_header
 
-BASELINE = "BF16"
-
 
 @dataclass(frozen=True)
 class Artifact:

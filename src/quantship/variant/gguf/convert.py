@@ -12,7 +12,8 @@ from quantship.store.step import Step, StoredFile
 from quantship.store.store import Store
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.toolchains.llama_cpp_source import CONVERTER
-from quantship.variant.gguf.artifact import BASELINE, Artifact
+from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.names import BASELINE
 
 _WRITING = Meter(r"Writing: +(?P<done>\d+)%", 100)
 

@@ -6,8 +6,9 @@ from quantship.process import COUNTER, Job
 from quantship.store.step import Step, StoredFile
 from quantship.store.store import Store
 from quantship.toolchains.llama_cpp import LlamaCpp
-from quantship.variant.gguf.artifact import BASELINE, Artifact
+from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.gguf.imatrix import IMATRIX_NAME
+from quantship.variant.names import BASELINE
 
 
 def quantize(

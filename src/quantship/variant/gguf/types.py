@@ -11,10 +11,6 @@ from quantship.locations import CONFIGS
 from quantship.recipe.model import Recipe
 from quantship.text_files import read_text
 
-_ALIASES = {"Q2": "Q2_K", "Q6": "Q6_K", "Q8": "Q8_0"} | {
-    f"Q{bits}{suffix}": f"Q{bits}_K_M" for bits in (3, 4, 5) for suffix in ("", "_K")
-}
-
 
 class QuantType(Frozen):
     """configs/gguf-types.yaml explains the fields."""
@@ -30,11 +26,6 @@ class QuantType(Frozen):
 def pinned_types() -> dict[str, QuantType]:
     table = yaml.safe_load(read_text(CONFIGS / "gguf-types.yaml"))
     return {name: QuantType.model_validate(fields) for name, fields in table.items()}
-
-
-def canonical_name(name: str) -> str:
-    name = name.strip().upper().replace("-", "_")
-    return _ALIASES.get(name, name)
 
 
 def obstacle(name: str, recipe: Recipe, known: Collection[str] | None) -> InputError | None:

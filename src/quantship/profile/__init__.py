@@ -1,0 +1,1 @@
+"""One way to serve a variant on a target."""

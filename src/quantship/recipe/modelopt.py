@@ -1,0 +1,7 @@
+"""The recipe's `modelopt` section."""
+
+from quantship.frozen import Frozen
+
+
+class ModelOptSettings(Frozen):
+    pass

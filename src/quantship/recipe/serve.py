@@ -1,0 +1,130 @@
+"""The recipe's `serve` section: the parts from which each engine's profiles are put together."""
+
+import shlex
+from collections.abc import Collection, Iterable
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveInt, model_validator
+
+from quantship.errors import did_you_mean
+from quantship.frozen import Frozen
+from quantship.recipe.fields import Environment, NameOrPath, Names, TargetNames, Word
+
+DEFAULT_PROFILE = "default"
+Label = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+def _split_flags(value: object) -> object:
+    """`--flag value` on one line is two words. A value on a line of its own stays whole, quotes and all."""
+    if isinstance(value, str):
+        return shlex.split(value)
+    if not isinstance(value, list | tuple):
+        return value
+    words: list[object] = []
+    for item in value:
+        flag, _, rest = item.partition(" ") if isinstance(item, str) and item.startswith("-") else ("", "", "")
+        if not rest or "={" in flag:
+            words.append(item)
+        else:
+            words += [flag, rest.strip()] if rest.lstrip().startswith("{") else shlex.split(item)
+    return words
+
+
+def _no_api_key(words: tuple[str, ...]) -> tuple[str, ...]:
+    if any(word.replace("_", "-").partition("=")[0] in ("--api-key", "--hf-token") for word in words):
+        raise ValueError("a recipe is published with its release, so it takes no key or token")
+    return words
+
+
+def _empty_is_default(value: object) -> object:
+    return {} if value is None else value
+
+
+def _require_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"there is no {kind} {name}. {did_you_mean(name, known)}Declare it, or leave it out")
+
+
+class Flags(Frozen):
+    args: Annotated[tuple[Word, ...], BeforeValidator(_split_flags), AfterValidator(_no_api_key)] = ()
+    env: Environment = Field(default_factory=dict)
+
+
+class Feature(Flags):
+    description: str = ""
+
+
+class Speculation(Feature):
+    method: str
+    """`mtp`, `dflash`, `draft_model`, `ngram`, or any other name that the engine has."""
+    draft: NameOrPath | None = None
+    """A Hub repo, with an optional `@revision`, or a folder."""
+    tokens: PositiveInt = 3
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Further keys of vLLM's speculative JSON."""
+    variants: Names = ()
+    """Left out, all."""
+
+    @model_validator(mode="after")
+    def _has_its_draft(self) -> Self:
+        if self.method in ("dflash", "draft_model") and not self.draft:
+            raise ValueError(f"the method {self.method} needs a draft")
+        if taken := {"method", "model", "num_speculative_tokens", "revision"} & self.options.keys():
+            raise ValueError(f"{min(taken)} is set by method, draft and tokens, not in options")
+        return self
+
+
+class Override(Flags):
+    """Applies where every condition that is given holds."""
+
+    variants: Names = ()
+    targets: TargetNames = ()
+    speculative: Names = ()
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keys of vLLM's speculative JSON."""
+
+
+class ProfileSettings(Frozen):
+    features: Names | None = None
+    """Left out, all."""
+    speculative: str | None = None
+    required: bool = True
+    """Whether the variant is rejected when this profile fails."""
+
+
+class EngineServing(Flags):
+    features: dict[Label, Feature] = Field(default_factory=dict)
+    speculative: dict[Label, Speculation] = Field(default_factory=dict)
+    overrides: tuple[Override, ...] = ()
+    profiles: dict[Label, Annotated[ProfileSettings, BeforeValidator(_empty_is_default)]] = Field(default_factory=dict)
+    """Left out: `default` with all features, and one more for each speculative mode."""
+
+    @property
+    def all_profiles(self) -> dict[str, ProfileSettings]:
+        by_mode = {mode: ProfileSettings(speculative=mode) for mode in self.speculative}
+        return self.profiles or {DEFAULT_PROFILE: ProfileSettings(), **by_mode}
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> Self:
+        profiles = self.all_profiles.values()
+        _require_known("feature", (name for profile in profiles for name in profile.features or ()), self.features)
+        modes = [*filter(None, (profile.speculative for profile in profiles))]
+        modes += [mode for override in self.overrides for mode in override.speculative]
+        _require_known("speculative mode", modes, self.speculative)
+        first = next(iter(profiles))
+        if first.speculative or not first.required:
+            raise ValueError("the first profile gives the figures, so it must be required and without speculation")
+        return self
+
+
+class ServeSettings(Frozen):
+    vllm: Annotated[EngineServing, BeforeValidator(_empty_is_default)] = EngineServing()
+    llama_cpp: Annotated[EngineServing, BeforeValidator(_empty_is_default)] = EngineServing()
+
+    @model_validator(mode="after")
+    def _options_are_for_vllm(self) -> Self:
+        parts: list[Any] = [*self.llama_cpp.speculative.values(), *self.llama_cpp.overrides]
+        if any(part.options for part in parts):
+            raise ValueError("llama.cpp has no speculative JSON, so give it args in place of options")
+        return self
