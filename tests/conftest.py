@@ -1,5 +1,5 @@
 import os
-from pathlib import Path
+import sys
 
 import pytest
 from huggingface_hub import constants
@@ -7,7 +7,10 @@ from hypothesis import settings
 
 from quantship.locations import toolchains_folder
 from quantship.recipe.model import LlamaCppSettings
+from quantship.recipe.modelopt import ModelOptSettings
+from quantship.recipe.vllm import VllmOrigin
 from quantship.store.store import Store
+from quantship.toolchains.folder import MARKER
 from quantship.toolchains.llama_cpp import ensure_llama_cpp
 from tests.support.hub import FakeHub
 from tests.support.releases import SMOLLM, Session
@@ -56,19 +59,48 @@ def hub(request, monkeypatch):
         yield server
 
 
-@pytest.fixture(scope="session")
-def llama(users_toolchains):
+def shared_with_the_user(users_toolchains, ensure):
     """The real toolchain, linked into the tests' own folder, which also takes the forks that they build."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANTSHIP_TOOLCHAINS", str(users_toolchains))
-        toolchain = ensure_llama_cpp(LlamaCppSettings())
-    for folder in (toolchain.bin_folder.parent, toolchain.python.parents[2]):
-        Path(toolchains_folder(), folder.name).symlink_to(folder)
+        toolchain = ensure()
+    for marker in users_toolchains.glob(f"*/{MARKER}"):
+        link = toolchains_folder() / marker.parent.name
+        if not link.exists():
+            link.symlink_to(marker.parent)
     return toolchain
 
 
 @pytest.fixture(scope="session")
-def session(llama, tmp_path_factory):
+def llama(users_toolchains):
+    return shared_with_the_user(users_toolchains, lambda: ensure_llama_cpp(LlamaCppSettings()))
+
+
+@pytest.fixture(scope="session")
+def modelopt(users_toolchains):
+    from quantship.toolchains.modelopt import ensure_modelopt
+
+    return shared_with_the_user(users_toolchains, lambda: ensure_modelopt(ModelOptSettings()))
+
+
+@pytest.fixture(scope="session")
+def vllm(users_toolchains):
+    from quantship.toolchains.vllm import ensure_vllm
+
+    if sys.platform != "linux":
+        pytest.skip("vLLM is released for Linux only")
+    return shared_with_the_user(users_toolchains, lambda: ensure_vllm(VllmOrigin()))
+
+
+@pytest.fixture(scope="session")
+def tiny(modelopt, tmp_path_factory):
+    from tests.support.tiny import tiny_checkpoints
+
+    return tiny_checkpoints(tmp_path_factory.mktemp("tiny"), modelopt)
+
+
+@pytest.fixture(scope="session")
+def session(llama, modelopt, tmp_path_factory):
     return Session(tmp_path_factory.mktemp("shared home"))
 
 

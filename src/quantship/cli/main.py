@@ -76,6 +76,20 @@ def plan(source: Source, recipe: Recipe = "default", quants: Quants = None, as_j
 
 
 @app.command()
+def lint(
+    file: Annotated[str, typer.Argument(help="A recipe, ours or in vLLM's format, or the name of a built-in one.")],
+    vllm_version: Annotated[str | None, typer.Option(metavar="V", help="The vLLM release to ask.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a recipe's serve flags against the real vLLM, with no GPU and no weights."""
+    with _errors_rendered(as_json, {"verdict": "fail", "findings": []}):
+        from quantship.cli.lint import run
+
+        status = run(file, vllm_version, as_json)
+    raise typer.Exit(status)
+
+
+@app.command()
 def ui(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
     browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,

@@ -1,7 +1,5 @@
 """The llama.cpp toolchain: converter, tools, server and, for the pinned revision, the bindings."""
 
-import os
-import platform
 import re
 import subprocess
 import tarfile
@@ -14,11 +12,12 @@ import yaml
 
 from quantship import progress
 from quantship.errors import ToolError
-from quantship.files import locked, sha256_json
-from quantship.locations import CONFIGS, toolchains_folder
+from quantship.files import sha256_json
+from quantship.locations import CONFIGS
 from quantship.process import COUNTER, Command, Job, tool_environment
 from quantship.recipe.model import LlamaCppSettings
 from quantship.target.catalog import device_label, target_of
+from quantship.target.lock import exclusive
 from quantship.target.machine import Machine, this_machine
 from quantship.toolchains.environment import Lock, create_environment, interpreter, pip, python_in
 from quantship.toolchains.folder import ToolchainFolder
@@ -81,10 +80,7 @@ class LlamaCpp:
         return ["--threads", self.threads, *(() if layers is None else ("--n-gpu-layers", layers))]
 
     def exclusive(self) -> AbstractContextManager[None]:
-        """Held while a model runs: two at once slow each other many times over, and spoil every timing."""
-        devices = os.environ.get("CUDA_VISIBLE_DEVICES") if self.backend == "cuda" else None
-        name = f"device-{sha256_json([platform.node(), self.backend, devices])[:12]}"
-        return locked(toolchains_folder() / name, f"leave the {self.target}")
+        return exclusive(uses_gpu=self.backend == "cuda")
 
     def tool(self, name: str) -> Path:
         return self.bin_folder / name
