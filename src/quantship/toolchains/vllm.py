@@ -1,16 +1,24 @@
 """The vLLM that serves and lints: the locked release, another release, or the user's own command or image."""
 
 import os
+import platform
+import re
+import sys
+import venv
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantship.files import sha256_json
-from quantship.process import LOOPBACK
+from quantship.errors import InputError, ToolError, UnsupportedError
+from quantship.files import remove_tree, sha256_json
+from quantship.process import LOOPBACK, Job, tool_environment
+from quantship.recipe.fields import public_text
 from quantship.recipe.vllm import VllmOrigin
-from quantship.toolchains.environment import Lock, create_environment, interpreter, python_in
+from quantship.toolchains.container import ContainerRuntime, Launch
+from quantship.toolchains.environment import Lock, create_environment, interpreter, pip, python_in
 from quantship.toolchains.folder import ToolchainFolder
+from quantship.toolchains.vllm_own import IMAGE_PYTHON, describe_command, describe_image
 
 LOCK = Lock("vllm")
 _NO_STATISTICS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1"}
@@ -23,10 +31,17 @@ class Vllm:
     key: str
     """Changes when the installation does."""
     python: Path | None = None
+    """None for an image, and for a command whose interpreter was not found."""
     container_runtime: str = "docker"
 
     def versions(self) -> dict[str, str]:
-        return {"vllm": self.version}
+        if self.origin.image:
+            origin = f"image {self.origin.image}"
+        elif self.origin.command:
+            origin = f"command {' '.join(map(public_text, self.origin.command))}"
+        else:
+            origin = "locked release" if _is_locked(self.version) else "release"
+        return {"vllm": self.version, "vllm origin": origin, "vllm installation sha256": self.key}
 
     @contextmanager
     def command(
@@ -37,27 +52,93 @@ class Vllm:
         mounts: Sequence[Path] = (),
         port: int | None = None,
         host: str = LOOPBACK,
-    ) -> Iterator[tuple[list[str], dict[str, str]]]:
-        assert self.python
-        path = f"{self.python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-        yield (
-            [*(self.origin.command or [str(self.python.with_name("vllm"))]), *arguments],
-            {**_NO_STATISTICS, "PATH": path, **env},
-        )
+    ) -> Iterator[Launch]:
+        """How to run `vllm ARGUMENTS`. `mounts`, `port` and `host` say what a container may reach and offer."""
+        env = {**env, **_NO_STATISTICS}
+        if self.origin.image:
+            runtime = ContainerRuntime(self.container_runtime)
+            with runtime.container(
+                self.origin.image, "vllm", arguments, env=env, mounts=mounts, port=port, host=host
+            ) as launch:
+                yield launch
+        elif self.origin.command:
+            # The child starts in another folder.
+            program, *words = self.origin.command
+            yield [str(Path(program).absolute()) if os.sep in program else program, *words, *arguments], env
+        else:
+            assert self.python
+            # vLLM calls ninja and other programs of its environment by name.
+            path = f"{self.python.parent}{os.pathsep}{tool_environment(env).get('PATH', os.defpath)}"
+            yield [str(self.python.with_name("vllm")), *arguments], {**env, "PATH": path}
+
+    @contextmanager
+    def script(self, script: Path, file: Path, *, env: Mapping[str, str]) -> Iterator[Launch]:
+        """How to run a Python script, which reads one file, beside this vLLM. A container gets no GPU."""
+        env, arguments = {**env, **_NO_STATISTICS}, [str(script), str(file)]
+        if self.origin.image:
+            runtime = ContainerRuntime(self.container_runtime)
+            with runtime.container(
+                self.origin.image, IMAGE_PYTHON, arguments, env=env, mounts=[script.parent, file], gpus=False
+            ) as launch:
+                yield launch
+        else:
+            assert self.python
+            yield [str(self.python), *arguments], env
 
 
 def ensure_vllm(origin: VllmOrigin, container_runtime: str = "docker") -> Vllm:
-    version = LOCK.version_of("vllm")
-    folder = _folder(version).ensure(
-        f"install vLLM {version}", lambda job: create_environment(job, LOCK, LOCK.requirements)
-    )
-    return Vllm(origin, version, sha256_json([LOCK.digest]), python_in(folder))
+    if origin.is_own:
+        runtime = ContainerRuntime(container_runtime)
+        own = describe_image(runtime, origin.image) if origin.image else describe_command(origin.command)
+        return Vllm(origin, own.version, own.key, own.python, container_runtime)
+    if sys.platform != "linux":
+        raise UnsupportedError(
+            "vLLM is released for Linux only.",
+            "Run this on Linux, or name your own vLLM in the recipe with vllm.command or vllm.image.",
+        )
+    version = _in_full(origin.version or LOCK.version_of("vllm"))
+    folder = _folder(version).ensure(f"install vLLM {version}", lambda job: _install(job, version))
+    packages = sorted(path.name for path in folder.glob("venv/lib/*/site-packages/*.dist-info"))
+    return Vllm(origin, version, sha256_json(packages), python_in(folder))
 
 
 def vllm_is_built() -> bool:
     return _folder(LOCK.version_of("vllm")).is_finished
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    """The leading numbers, for comparing. Empty for a word such as `nightly`."""
+    match = re.match(r"v?(\d+)\.(\d+)(?:\.(\d+))?", version)
+    return tuple(int(number or 0) for number in match.groups()) if match else ()
+
+
+def _in_full(version: str) -> str:
+    return f"{version}.0" if re.fullmatch(r"\d+\.\d+", version) else version
+
+
+def _is_locked(version: str) -> bool:
+    return version == LOCK.version_of("vllm")
+
+
 def _folder(version: str) -> ToolchainFolder:
-    lock = LOCK.digest if version == LOCK.version_of("vllm") else None
+    lock = LOCK.digest if _is_locked(version) else None
     return ToolchainFolder(f"vllm-{version}", {"lock": lock, "python": interpreter()})
+
+
+def _install(job: Job, version: str) -> None:
+    if _is_locked(version):
+        create_environment(job, LOCK, LOCK.requirements)
+        return
+    venv.create(job.folder / "venv", symlinks=True)
+    try:
+        pip(job, ["install", "--only-binary", "vllm", f"vllm=={version}"])
+    except ToolError as error:
+        # An index that cannot be reached offers "none", which is no fault of the version.
+        offered = re.search(r"requirement vllm==\S+ \(from versions: (\d[^)]*)\)", job.log.read_text(errors="replace"))
+        if not offered:
+            raise
+        remove_tree(job.folder)
+        raise InputError(
+            f"The package index has no vLLM {version} for Python {platform.python_version()} on {platform.machine()}.",
+            f"Name one that it has. The latest are {', '.join(offered[1].split(', ')[-8:])}.",
+        ) from error
