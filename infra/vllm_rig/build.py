@@ -1,0 +1,149 @@
+"""Builds a live CPU vLLM for the tests, once, and prints the path of its `vllm` command.
+
+Beside that command lies `python`, the rig's interpreter with the same environment.
+"""
+
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import venv
+from dataclasses import astuple
+from pathlib import Path
+
+from cuda_stubs import install_cuda_stubs
+from patches import PATCHES
+
+from quantship.errors import InputError, QuantshipError
+from quantship.files import remove_tree
+from quantship.process import LOOPBACK, Command, Job
+from quantship.toolchains.environment import interpreter, pip, python_in
+from quantship.toolchains.folder import ToolchainFolder
+
+HERE = Path(__file__).resolve().parent
+LOCK = HERE / "requirements.lock"
+VERSION = "0.16.0"
+SHA256 = "1f684bb31fbef59d862e2fe666e23a41f1d39d93f86215ce1ce1db89a8f5665b"
+# Raise it when a change to the steps changes what they build.
+REVISION = 1
+
+SERVE_ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": LOOPBACK,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_NVFP4_CT_EMULATIONS": "1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+}
+
+
+def ensure_rig() -> Path:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise InputError(
+            f"The vLLM rig builds on x86-64 Linux only, and this is {platform.machine()} {platform.system()}.",
+            "Run the tests that need a live vLLM on such a machine.",
+        )
+    inputs = {
+        "revision": REVISION,
+        "source": SHA256,
+        "lock": [line for line in LOCK.read_text().splitlines() if not line.startswith("#")],
+        "patches": [astuple(patch) for patch in PATCHES],
+        "environment": SERVE_ENVIRONMENT,
+        "python": interpreter(),
+    }
+    return ToolchainFolder("vllm-rig", inputs).ensure("build the vLLM rig", _build) / "bin" / "vllm"
+
+
+def _build(job: Job) -> None:
+    _require_system_packages(job)
+    environment = job.folder / "venv"
+    venv.create(environment, symlinks=True)
+    _install(job, ["--requirement", LOCK])
+    torch = Path(sysconfig.get_path("platlib", "venv", {"platbase": str(environment)})) / "torch"
+    install_cuda_stubs(job, torch / "lib")
+    env = {
+        "PATH": f"{environment / 'bin'}:{os.environ.get('PATH', os.defpath)}",
+        "VLLM_TARGET_DEVICE": "cpu",
+        # With AVX-512 the build clones oneDNN, which no package index serves.
+        "VLLM_CPU_DISABLE_AVX512": "true",
+        "CMAKE_BUILD_TYPE": "Release",
+        # CMake looks here for TorchConfig.cmake before it looks in the wheel.
+        "Torch_ROOT": str(HERE),
+        "RIG_TORCH_FOLDER": str(torch),
+    }
+    source = _download_source(job, env)
+    for patch in PATCHES:
+        patch.apply(source)
+    _install(job, ["--no-build-isolation", "--no-cache", source], env)
+    remove_tree(source)
+    for name in ("vllm", "python"):
+        _write_wrapper(job.folder, name)
+    # Proves that the extension loads, and compiles the bytecode of just the modules that a server imports.
+    modules = "vllm._C, vllm.entrypoints.cli.serve, vllm.v1.worker.cpu_worker"
+    job.run("vLLM", [job.folder / "bin" / "python", "-c", f"import {modules}"], env={"PYTHONDONTWRITEBYTECODE": ""})
+
+
+def _require_system_packages(job: Job) -> None:
+    if missing := [tool for tool in ("cc", "c++", "nm") if not shutil.which(tool)]:
+        cause = f"vLLM has to be compiled, and there is no {' or '.join(missing)}."
+        raise InputError(cause, "Install a compiler (Debian: apt install build-essential).")
+    if subprocess.run(["c++", "-E", "-"], input=b"#include <numa.h>\n", capture_output=True).returncode == 0:
+        return
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        raise InputError(
+            "vLLM needs libnuma's headers, which are missing.",
+            "Install them (Debian: sudo apt install libnuma-dev; Fedora: sudo dnf install numactl-devel).",
+        )
+    apt = ["apt-get", "--yes", "--option", "DPkg::Lock::Timeout=120"]
+    job.run("apt-get", [*apt, "update"])
+    job.run("apt-get", [*apt, "install", "libnuma-dev"], env={"DEBIAN_FRONTEND": "noninteractive"})
+
+
+def _install(job: Job, arguments: Command, env: dict[str, str] | None = None) -> None:
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--python", python_in(job.folder), "--no-deps"]
+    job.run("uv", [*uv, *arguments], env=env)
+
+
+def _download_source(job: Job, env: dict[str, str]) -> Path:
+    requirement = job.folder / "source.txt"
+    requirement.write_text(f"vllm=={VERSION} --hash=sha256:{SHA256}\n")
+    options = ["--no-deps", "--no-binary", "vllm", "--no-build-isolation", "--require-hashes"]
+    # pip refuses the archive if its setup.py reports the version with "+cpu".
+    pip(job, ["download", *options, "--requirement", requirement], {**env, "VLLM_VERSION_OVERRIDE": VERSION})
+    archive = job.folder / f"vllm-{VERSION}.tar.gz"
+    with tarfile.open(archive) as tar:
+        # Python before 3.11.4 has no filter; the hash has already vouched for the content.
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)
+        tar.extractall(job.folder)
+    archive.unlink()
+    return job.folder / f"vllm-{VERSION}"
+
+
+def _write_wrapper(folder: Path, name: str) -> None:
+    # vLLM caches what it learns of a model's class, which saves the next start a child process.
+    defaults = {**SERVE_ENVIRONMENT, "VLLM_CACHE_ROOT": str(folder / "cache")}
+    lines = [f'[ -n "${{{key}+set}}" ] || export {key}={shlex.quote(value)}' for key, value in defaults.items()]
+    command = shlex.quote(str(python_in(folder).with_name(name)))
+    wrapper = folder / "bin" / name
+    wrapper.parent.mkdir(exist_ok=True)
+    wrapper.write_text("\n".join(["#!/bin/sh", *lines, f'exec {command} "$@"', ""]))
+    wrapper.chmod(0o755)
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    try:
+        print(ensure_rig())
+    except QuantshipError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""What the rig changes in vLLM's source."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantship.errors import ToolError
+
+
+@dataclass(frozen=True)
+class Patch:
+    file: str
+    old: str
+    new: str
+
+    def apply(self, source: Path) -> None:
+        path = source / self.file
+        text = path.read_text()
+        if (count := text.count(self.old)) != 1:
+            cause = f"{self.file} holds {self.old!r} {count} times, not once."
+            raise ToolError(cause, "Fit infra/vllm_rig/patches.py to this version of vLLM.")
+        path.write_text(text.replace(self.old, self.new))
+
+
+_EMULATION = "vllm/model_executor/layers/quantization/utils/nvfp4_emulation_utils.py"
+_ROUND_TO_FP4 = """def round_to_fp4(x):
+    size = x.abs()
+    step = torch.where(size < 2, 0.5, torch.where(size < 4, 1.0, 2.0))
+    return torch.round(x / step) * step
+
+
+"""
+
+PATCHES = (
+    # AVX2 is left without a bfloat16 vector type, and does not compile.
+    Patch("csrc/cpu/mla_decode.cpp", "#elif defined(__aarch64__)", "#else"),
+    # Two faults: the emulation's block scales were never swizzled, and its global scale is a factor.
+    Patch(_EMULATION, "= convert_swizzled_to_linear(tensor_sf, m, k, block_size)", "= tensor_sf[:m]"),
+    Patch(_EMULATION, ".to(torch.float32) / global_scale", ".to(torch.float32) * global_scale"),
+    # The same numbers sooner: each weight is unpacked once, and activations are rounded without eight masked writes.
+    Patch(
+        _EMULATION, "w_dq = dequantize", "w_dq = weight.kept = weight.kept if hasattr(weight, 'kept') else dequantize"
+    ),
+    Patch(_EMULATION, "def ref_nvfp4_quant(", _ROUND_TO_FP4 + "def ref_nvfp4_quant("),
+    Patch(_EMULATION, "return cast_to_fp4(", "return round_to_fp4("),
+    # Lets the wrapper choose to fork the engine, which then need not import everything again.
+    Patch(
+        "vllm/platforms/cpu.py",
+        'os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"',
+        'os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")',
+    ),
+)
