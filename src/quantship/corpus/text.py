@@ -1,25 +1,39 @@
 """Turns the recipe's documents into the text that tools read, through the model's chat template."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 from quantship import progress
 from quantship.corpus.datasets import open_dataset
 from quantship.corpus.documents import Document, Part, built_in_documents, read_documents, take_characters
 from quantship.errors import InputError
 from quantship.files import sha256_json
-from quantship.process import Job
+from quantship.process import Command, Job
 from quantship.recipe.model import Recipe, TextSettings
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.staging import staged
 from quantship.store.step import Step, StoredFile
 from quantship.store.store import Store
 from quantship.toolchains.llama_cpp import LlamaCpp
+from quantship.variant.modelopt.architecture import is_moe
+from quantship.variant.names import MODELOPT_VARIANTS
 
 _CHUNK_TOKENS = 512
 _MOST_CHARACTERS_PER_TOKEN = 16
 # llama.cpp and transformers may count a little differently.
 _TOKEN_MARGIN = 1.05
+_EXTENDED = "extended calibration"
+
+
+class Toolchain(Protocol):
+    """One that has transformers."""
+
+    @property
+    def packages_key(self) -> str: ...
+
+    def run_script(self, job: Job, name: str, arguments: Command, env: Mapping[str, str] | None = None) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,8 @@ class Documents:
     origin: str
     """Names no local folder: it goes into the manifest."""
     items: tuple[Document, ...]
+    further: tuple[Document, ...] = ()
+    """What follows them in their origin, for a calibration that has to go on."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,8 @@ class Text:
 class Corpus:
     calibration: Text | None
     evaluation: Text
+    extended_calibration: Text | None = None
+    """For a model with experts: the calibration text, and on up to modelopt.max_calibration_tokens."""
 
 
 def scored_positions(chunk_tokens: int) -> int:
@@ -58,7 +76,7 @@ def gather_documents(store: Store, recipe: Recipe) -> dict[Part, Documents]:
     parts: dict[Part, Documents] = {
         "evaluation": _gather(store, recipe.evaluation, "evaluation", 3 * recipe.evaluation.positions)
     }
-    if recipe.gguf.imatrix == "compute":
+    if recipe.gguf.imatrix == "compute" or _uses_modelopt(recipe):
         parts["calibration"] = _gather(store, recipe.calibration, "calibration", recipe.calibration.tokens)
         calibrated = set(map(sha256_json, parts["calibration"].items))
         unseen = tuple(item for item in parts["evaluation"].items if sha256_json(item) not in calibrated)
@@ -68,7 +86,17 @@ def gather_documents(store: Store, recipe: Recipe) -> dict[Part, Documents]:
                 "Give different texts, or leave `evaluation` out of the recipe.",
             )
         parts["evaluation"] = Documents(parts["evaluation"].origin, unseen)
+        if _uses_modelopt(recipe):
+            longer = _gather(store, recipe.calibration, "calibration", recipe.modelopt.max_calibration_tokens)
+            evaluated = set(map(sha256_json, unseen))
+            rest = longer.items[len(parts["calibration"].items) :]
+            further = tuple(item for item in rest if sha256_json(item) not in evaluated)
+            parts["calibration"] = replace(parts["calibration"], further=further)
     return parts
+
+
+def _uses_modelopt(recipe: Recipe) -> bool:
+    return any(name in MODELOPT_VARIANTS for name in recipe.variants or ())
 
 
 def _gather(store: Store, settings: TextSettings, part: Part, tokens: int) -> Documents:
@@ -86,7 +114,7 @@ def _gather(store: Store, settings: TextSettings, part: Part, tokens: int) -> Do
 
 
 def render_corpus(
-    store: Store, llama: LlamaCpp, checkpoint: Checkpoint, recipe: Recipe, parts: dict[Part, Documents]
+    store: Store, toolchain: Toolchain, checkpoint: Checkpoint, recipe: Recipe, parts: dict[Part, Documents]
 ) -> Corpus:
     chunk_tokens = min(_CHUNK_TOKENS, checkpoint.source.context_tokens or _CHUNK_TOKENS)
     # llama.cpp's tools refuse less than two chunks.
@@ -94,25 +122,30 @@ def render_corpus(
         "calibration": max(2, -(-recipe.calibration.tokens // chunk_tokens)),
         "evaluation": max(2, -(-recipe.evaluation.positions // scored_positions(chunk_tokens))),
     }
+    items: dict[str, tuple[Document, ...]] = {part: documents.items for part, documents in parts.items()}
+    if "calibration" in parts and _uses_modelopt(recipe) and is_moe(checkpoint.source.text_config):
+        items[_EXTENDED] = parts["calibration"].items + parts["calibration"].further
+        wanted[_EXTENDED] = max(wanted["calibration"], recipe.modelopt.max_calibration_tokens // chunk_tokens)
+    # llama-perplexity, which measures on forks, would spell a template's markers out as text.
+    is_fork = isinstance(toolchain, LlamaCpp) and not toolchain.has_bindings
     requests = {
         part: {
-            "documents": documents.items,
+            "documents": documents,
             "tokens": int(wanted[part] * chunk_tokens * _TOKEN_MARGIN),
-            # llama-perplexity, which measures on forks, would spell a template's markers out as text.
-            "use_template": part == "calibration" or llama.has_bindings,
+            "use_template": part != "evaluation" or not is_fork,
         }
-        for part, documents in parts.items()
+        for part, documents in items.items()
     }
 
     def render(job: Job) -> None:
         with staged(checkpoint, job.folder, recipe.source.allow_code) as view:
             request = view.folder.parent / "request.json"
             request.write_text(json.dumps({"allow_code": recipe.source.allow_code, "parts": requests}))
-            llama.run_script(job, "render_corpus.py", [view.folder, request], view.env)
+            toolchain.run_script(job, "render_corpus.py", [view.folder, request], view.env)
 
     inputs = {
         "tokenizer": checkpoint.digest_without_weights,
-        "Python packages": llama.packages_key,
+        "Python packages": toolchain.packages_key,
         "allow_code": recipe.source.allow_code,
         "method": 1,
         **{f"{part} text": sha256_json(request) for part, request in requests.items()},
@@ -126,7 +159,11 @@ def render_corpus(
             progress.note(f"{name} has {refused} conversations that the chat template refuses; they go in plain.")
         chunks = _usable_chunks(name, counts[part]["tokens"], wanted[part], chunk_tokens)
         texts[part] = Text(documents.origin, output.files[f"{part}.txt"], chunks, chunk_tokens)
-    return Corpus(texts.get("calibration"), texts["evaluation"])
+    extended = None
+    if _EXTENDED in items:
+        chunks = min(wanted[_EXTENDED], counts[_EXTENDED]["tokens"] // chunk_tokens)
+        extended = replace(texts["calibration"], file=output.files[f"{_EXTENDED}.txt"], chunks=chunks)
+    return Corpus(texts.get("calibration"), texts["evaluation"], extended)
 
 
 def _usable_chunks(name: str, tokens: int, wanted: int, chunk_tokens: int) -> int:

@@ -6,13 +6,17 @@ from typing import Literal
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from quantship.errors import UnsupportedError
 from quantship.frozen import Frozen
 from quantship.manifest.model import Skipped
 from quantship.plan.request import Request
 from quantship.source.source import Source
 from quantship.source.tensors import Shapes, read_shapes
 from quantship.variant.gguf.types import QuantType, pinned_types
-from quantship.variant.names import BASELINE
+from quantship.variant.modelopt.formats import NVFP4_BITS
+from quantship.variant.modelopt.layers import choose_layers
+from quantship.variant.modelopt.names import is_linear, unit_of
+from quantship.variant.names import BASELINE, FP8, MODELOPT_VARIANTS, NVFP4, NVFP4_GGUF
 
 _OUTPUT = re.compile(r"(^|\.)(lm_head|embed_out|output)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings|embed_in|wte|word_embeddings|tok_embeddings)\.weight$")
@@ -20,6 +24,7 @@ _KEPT_IN_F32 = re.compile(r"(^|\.)(wpe|gate|router|conv1d)\.weight$")
 _NOT_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|audio|connector|projector")
 _METADATA_BYTES_PER_TOKEN = 36
 _Q8_BITS = 8.5
+_FP8_GGUF = f"{FP8}_GGUF"
 
 
 class PlannedVariant(Frozen):
@@ -45,12 +50,17 @@ def make_plan(request: Request) -> Plan:
     source = request.source
     exact_shapes = read_shapes(source)
     shapes = exact_shapes or _shapes_from_file_size(source)
+    selection = request.variants.without({name: _refusal(name, shapes, request) for name in request.variants.names})
     baseline = _estimate(BASELINE, shapes, request)
-    variants = [_estimate(name, shapes, request) for name in request.variants.names]
-    sizes = [variant.size_bytes or 0 for variant in {baseline, *variants}]
+    variants = [_estimate(name, shapes, request) for name in selection.names]
+    interim = [_estimate(name, shapes, request) for name in _made_on_the_way(selection.names, request)]
+    sizes = [variant.size_bytes or 0 for variant in {baseline, *variants, *interim}]
     # A split file is kept whole too.
     split_bytes = sum(
-        size for variant in variants if (size := variant.size_bytes or 0) > request.recipe.gguf.split_above_gb * 1e9
+        size
+        for variant in variants
+        if variant.name not in (NVFP4, FP8)
+        and (size := variant.size_bytes or 0) > request.recipe.gguf.split_above_gb * 1e9
     )
     source_bytes = sum(source.files.values())
     return Plan(
@@ -61,30 +71,79 @@ def make_plan(request: Request) -> Plan:
         baseline_bytes=baseline.size_bytes or 0,
         disk_bytes=sum(sizes) + split_bytes + (0 if source.is_local else source_bytes),
         variants=tuple(variants),
-        skipped=request.variants.skipped,
+        skipped=selection.skipped,
     )
 
 
 def _shapes_from_file_size(source: Source) -> Shapes:
-    dtype = source.text_config.get("dtype") or source.text_config.get("torch_dtype") or "float32"
-    parameters = sum(source.files[name] for name in source.weights) // (2 if "16" in str(dtype) else 4)
+    parameters = 8 * sum(source.files[name] for name in source.weights) // _source_bits(source)
     return {"weights": (parameters // 256, 256)}
 
 
+def _source_bits(source: Source) -> int:
+    dtype = source.text_config.get("dtype") or source.text_config.get("torch_dtype") or "float32"
+    return 16 if "16" in str(dtype) else 32
+
+
+def _refusal(name: str, shapes: Shapes, request: Request) -> UnsupportedError | None:
+    try:
+        _estimate(name, shapes, request)
+    except UnsupportedError as error:
+        return error
+    return None
+
+
+def _made_on_the_way(names: tuple[str, ...], request: Request) -> list[str]:
+    """A repack needs its export, and an export that vLLM cannot serve here is gated as a repack."""
+    made = [NVFP4] if NVFP4_GGUF in names else []
+    if not request.engines.vllm:
+        made += [f"{name}_GGUF" for name in (NVFP4, FP8) if name in names]
+    return made
+
+
 def _estimate(name: str, shapes: Shapes, request: Request) -> PlannedVariant:
+    if name in (*MODELOPT_VARIANTS, _FP8_GGUF):
+        return _estimate_export(name, shapes, request)
     kind, source, output_type = pinned_types().get(name), request.source, request.recipe.gguf.output_type
     if kind is None:
         return PlannedVariant(name=name, size_bytes=None, bits_per_weight=None)
     if output_type and name != BASELINE:
         block_weights, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[output_type]]
         kind = kind.model_copy(update={"output": 8 * block_bytes / block_weights})
-    shapes = {tensor: shape for tensor, shape in shapes.items() if not _NOT_THE_LANGUAGE_MODEL.search(tensor)} or shapes
+    shapes = _language_model(shapes)
     output = _OUTPUT if any(map(_OUTPUT.search, shapes)) else _EMBEDDING
     bits = sum(math.prod(shape) * _bits(kind, tensor, shape, output) for tensor, shape in shapes.items())
-    metadata_bytes = _METADATA_BYTES_PER_TOKEN * int(source.text_config.get("vocab_size") or 0)
+    return _planned(name, bits, shapes, _metadata_bytes(source))
+
+
+def _estimate_export(name: str, shapes: Shapes, request: Request) -> PlannedVariant:
+    source = request.source
+    units = choose_layers(name.removesuffix("_GGUF"), source, shapes, request.recipe.modelopt).units
+    if name in (NVFP4, FP8):
+        kept_bits = _source_bits(source)
+        other_bytes = sum(size for file, size in source.files.items() if file not in source.weights)
+    else:
+        shapes, kept_bits, other_bytes = _language_model(shapes), 16, _metadata_bytes(source)
+    quantized_bits = {FP8: 8, _FP8_GGUF: 16}.get(name, NVFP4_BITS)
+    bits = sum(
+        math.prod(shape) * (quantized_bits if is_linear(tensor, shape) and unit_of(tensor) in units else kept_bits)
+        for tensor, shape in shapes.items()
+    )
+    return _planned(name, bits, shapes, other_bytes)
+
+
+def _language_model(shapes: Shapes) -> Shapes:
+    return {tensor: shape for tensor, shape in shapes.items() if not _NOT_THE_LANGUAGE_MODEL.search(tensor)} or shapes
+
+
+def _metadata_bytes(source: Source) -> int:
+    return _METADATA_BYTES_PER_TOKEN * int(source.text_config.get("vocab_size") or 0)
+
+
+def _planned(name: str, bits: float, shapes: Shapes, other_bytes: int) -> PlannedVariant:
     return PlannedVariant(
         name=name,
-        size_bytes=round(bits / 8) + metadata_bytes,
+        size_bytes=round(bits / 8) + other_bytes,
         bits_per_weight=round(bits / sum(map(math.prod, shapes.values())), 2),
     )
 

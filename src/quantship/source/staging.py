@@ -5,8 +5,8 @@ The converter trusts a checkpoint's code for several families, so the code must 
 
 import json
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,17 +23,23 @@ class StagedView:
     """For the tools that read it."""
 
 
+def staged(checkpoint: Checkpoint, parent: Path, allow_code: bool) -> AbstractContextManager[StagedView]:
+    return staged_files(checkpoint.name, checkpoint.folder, checkpoint.sha256, parent, allow_code)
+
+
 @contextmanager
-def staged(checkpoint: Checkpoint, parent: Path, allow_code: bool) -> Iterator[StagedView]:
+def staged_files(
+    model: str, origin: Path, names: Iterable[str], parent: Path, allow_code: bool
+) -> Iterator[StagedView]:
     with tempfile.TemporaryDirectory(dir=parent) as scratch:
         # The folder's name ends up in the GGUF's metadata.
-        folder = Path(scratch, "source", checkpoint.name)
-        for name in checkpoint.sha256:
+        folder = Path(scratch, "source", model)
+        for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if name in _CONFIGS_THAT_NAME_CODE:
-                _write_config(checkpoint.folder / name, folder / name, allow_code)
+                _write_config(origin / name, folder / name, allow_code)
             else:
-                (folder / name).symlink_to(checkpoint.folder / name)
+                (folder / name).symlink_to(origin / name)
         # An empty Hub folder holds neither a token nor code from another repo.
         hub = str(Path(scratch, "hub"))
         env = dict.fromkeys(("HF_HOME", "HF_HUB_CACHE", "HF_MODULES_CACHE"), hub)

@@ -2,11 +2,11 @@
 
 import re
 
-from quantship.errors import InputError, ToolError
-from quantship.process import Job, Meter
+from quantship.errors import ToolError, UnsupportedError
+from quantship.process import Command, Job, Meter
 from quantship.recipe.model import Recipe
 from quantship.source.checkpoint import Checkpoint
-from quantship.source.staging import staged
+from quantship.source.staging import StagedView, staged
 from quantship.source.tensors import mask_suffixes
 from quantship.store.step import Step, StoredFile
 from quantship.store.store import Store
@@ -32,36 +32,47 @@ def _convert(store: Store, llama: LlamaCpp, checkpoint: Checkpoint, recipe: Reci
         with staged(checkpoint, job.folder, recipe.source.allow_code) as view:
             if suffixes := mask_suffixes(checkpoint.source):
                 llama.run_script(job, "drop_tensors.py", [view.folder, *suffixes])
-            # A fixed name, since the converter reads braces in it as a template.
-            options = ["--outtype", "bf16", "--outfile", "model.gguf", *(["--mmproj"] if projector else [])]
-            command = [llama.python, llama.tree.folder / CONVERTER, view.folder, *options]
-            try:
-                job.run("llama.cpp's converter", command, env=view.env, meter=_WRITING)
-            except ToolError as error:
-                _raise_if_unsupported(error, projector)
-                raise
-        next(job.folder.glob("*.gguf")).rename(job.folder / name)
+            run_converter(job, llama, view, name, projector=projector)
 
-    inputs = {
-        "source": checkpoint.digest,
-        "model name": checkpoint.name,
+    inputs = {"source": checkpoint.digest, **converter_inputs(llama, checkpoint.name, recipe.source.allow_code)}
+    return store.run(Step("convert", checkpoint.name, "projector" if projector else BASELINE, inputs), run).files[name]
+
+
+def converter_inputs(llama: LlamaCpp, model: str, allow_code: bool) -> dict[str, object]:
+    """What a conversion depends on, beside the files."""
+    return {
+        "model name": model,
         "converter": llama.tree.converter_digest,
         "Python packages": llama.packages_key,
-        "allow_code": recipe.source.allow_code,
+        "allow_code": allow_code,
         "method": 1,
     }
-    return store.run(Step("convert", checkpoint.name, "projector" if projector else BASELINE, inputs), run).files[name]
+
+
+def run_converter(
+    job: Job, llama: LlamaCpp, view: StagedView, name: str, *, projector: bool = False, options: Command = ()
+) -> None:
+    """Writes the file `name` into the job's folder."""
+    # A fixed name, since the converter reads braces in it as a template.
+    output = ["--outtype", "bf16", "--outfile", "model.gguf", *(["--mmproj"] if projector else [])]
+    command = [llama.python, llama.tree.folder / CONVERTER, view.folder, *output, *options]
+    try:
+        job.run("llama.cpp's converter", command, env=view.env, meter=_WRITING)
+    except ToolError as error:
+        _raise_if_unsupported(error, projector)
+        raise
+    next(job.folder.glob("*.gguf")).rename(job.folder / name)
 
 
 def _raise_if_unsupported(error: ToolError, projector: bool) -> None:
     if match := re.search(r"ModuleNotFoundError: No module named '(\w+)", error.output):
-        raise InputError(
+        raise UnsupportedError(
             f"The converter needs the Python module {match[1]}, which is not in its toolchain.",
             "Add its package to llama_cpp.packages in the recipe.",
         ) from error
     if match := re.search(r"Model (\S+) is not supported", error.output):
         fork = "a llama.cpp that does in the recipe's llama_cpp section"
-        raise InputError(
+        raise UnsupportedError(
             f"This llama.cpp does not know {'the vision part of ' if projector else ''}the architecture {match[1]}.",
             f"Set gguf.projector to false, or name {fork}." if projector else f"Name {fork}.",
         ) from error

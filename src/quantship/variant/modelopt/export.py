@@ -5,7 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantship.files import sha256_json
+from quantship.frozen import Frozen
 from quantship.store.step import StoredFile
+
+
+class Calibration(Frozen):
+    """How an export was made."""
+
+    preset: str
+    method: str
+    device: str
+    tokens: int
+    experts: int
+    """Those whose inputs are quantized, over all layers. No other expert depends on the text."""
+    unreached_experts: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -16,6 +29,8 @@ class Export:
     """What an engine loads."""
     files: Mapping[str, StoredFile]
     """By their paths in the folder. They are released as they are."""
+    calibration: Calibration | None = None
+    """None for a folder that was not made in this run."""
 
     @property
     def size_bytes(self) -> int:

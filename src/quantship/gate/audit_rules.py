@@ -1,0 +1,144 @@
+"""The audit's rules that need nothing but the export."""
+
+import fnmatch
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from quantship.variant.modelopt.contents import SCALES, Headers
+from quantship.variant.modelopt.formats import BLOCK_WEIGHTS
+from quantship.variant.modelopt.names import experts_of, fusion_of, is_linear, is_tower
+from quantship.variant.modelopt.tensors import Tensor
+
+_KEY_PROJECTION = re.compile(r"(.*)\.(k_proj|qkv_proj|kv_b_proj|query_key_value)\.weight")
+_KV_SCALE = re.compile(r"(.*?)(?:\.(?:[kv]_proj|qkv_proj))?\.([kv]_scale)")
+_E4M3_NAN = 0x7F
+
+
+@dataclass(frozen=True)
+class Fault:
+    check: str
+    problem: str
+    """Heads the list of all subjects that have it."""
+    subject: str
+    next_step: str = ""
+    severity: Literal["error", "warning"] = "error"
+
+
+def export_faults(headers: Headers) -> Iterator[Fault]:
+    for rule in (_scales, _fused_scales, _exclude_list, _kv_scales, _towers):
+        yield from rule(headers)
+
+
+def has_weight_scales(headers: Headers, module: str) -> bool:
+    """Whether the module can be dequantized."""
+    wanted = (name for name in _wanted_scales(headers, module) if name != "input_scale")
+    return not any(_scale_problem(headers, module, name) for name in wanted)
+
+
+def _wanted_scales(headers: Headers, module: str) -> list[str]:
+    names = (
+        ["weight_scale", "weight_scale_2"] if headers.tensors[f"{module}.weight"].dtype == "U8" else ["weight_scale"]
+    )
+    return names if headers.declared.scheme == "W4A16" else [*names, "input_scale"]
+
+
+def _scale_problem(headers: Headers, module: str, name: str) -> str | None:
+    weight, scale = headers.tensors[f"{module}.weight"], headers.tensors.get(f"{module}.{name}")
+    if scale is None:
+        return "Scales that are missing"
+    if name == "weight_scale" and weight.dtype == "U8":
+        blocks = (weight.shape[0], 2 * weight.shape[1] / BLOCK_WEIGHTS) if len(weight.shape) == 2 else None
+        fits = scale.dtype == "F8_E4M3" and scale.shape == blocks
+    else:
+        fits = math.prod(scale.shape) == 1
+    if not fits:
+        return "Scales of the wrong shape or type"
+    return None if _is_positive(scale) else "Scales that are not finite and positive"
+
+
+def _is_positive(scale: Tensor) -> bool:
+    if scale.dtype == "F8_E4M3":
+        codes = scale.stored()
+        return bool(codes.size and codes.min() > 0 and codes.max() < _E4M3_NAN)
+    values = scale.values()
+    return bool(np.isfinite(values).all() and (values > 0).all())
+
+
+def _scales(headers: Headers) -> Iterator[Fault]:
+    quantized, scheme = headers.quantized, headers.declared.scheme
+    if not quantized:
+        yield Fault("scales", "Schemes that are declared, and that no layer has", scheme)
+    for module, weight in quantized.items():
+        if (weight.dtype == "U8") != scheme.startswith("W4"):
+            yield Fault("scales", f"Layers whose type is not that of the declared {scheme}", module)
+        for name in _wanted_scales(headers, module):
+            problem = _scale_problem(headers, module, name)
+            if problem and name == "input_scale" and experts_of(module):
+                yield Fault("experts", "Experts without a calibrated input scale", module, "Calibrate on more text.")
+            elif problem:
+                yield Fault("scales", problem, f"{module}.{name}")
+    for name in headers.tensors:
+        module, _, leaf = name.rpartition(".")
+        if leaf in SCALES and leaf not in ("k_scale", "v_scale") and module not in quantized:
+            yield Fault("scales", "Scales without a quantized weight", name)
+
+
+def _fused_scales(headers: Headers) -> Iterator[Fault]:
+    """An engine keeps one of the group's global scales, and applies it to all. FP8 weights it rescales itself."""
+    values: dict[tuple[str, str], set[float]] = defaultdict(set)
+    for module in headers.quantized:
+        for name in _wanted_scales(headers, module):
+            if name != "weight_scale" and not _scale_problem(headers, module, name):
+                values[fusion_of(module), name].add(headers.tensors[f"{module}.{name}"].values().item())
+    for (group, name), found in values.items():
+        if len(found) > 1:
+            yield Fault("fused_scales", "Global scales that differ within one fused layer", f"{group}.{name}")
+
+
+def _exclude_list(headers: Headers) -> Iterator[Fault]:
+    if len(set(headers.declarations.values())) > 1:
+        files = " and ".join(headers.declarations)
+        yield Fault("exclude_list", "Files that disagree on the scheme, the KV cache or the exclude list", files)
+    pattern = re.compile("|".join(map(fnmatch.translate, sorted(headers.declared.excluded))))
+    quantized = headers.quantized
+    precisions: dict[str, set[bool]] = defaultdict(set)
+    for name, tensor in headers.weights.items():
+        module = name.removesuffix(".weight")
+        if module not in quantized and not is_linear(name, tensor.shape):
+            continue
+        is_listed = any(pattern.fullmatch(part) for part in (module, experts_of(module)) if part)
+        precisions[experts_of(module) or fusion_of(module)].add(module in quantized)
+        if is_listed and module in quantized:
+            yield Fault("exclude_list", "Layers that are quantized, and on the exclude list", module)
+        elif not is_listed and module not in quantized:
+            yield Fault("exclude_list", "Layers that are neither quantized nor on the exclude list", module)
+    for group, found in precisions.items():
+        if len(found) > 1:
+            yield Fault("exclude_list", "Fused layers that are quantized only in part", group)
+
+
+def _kv_scales(headers: Headers) -> Iterator[Fault]:
+    scales = {f"{m[1]}.{m[2]}": t for name, t in headers.tensors.items() if (m := _KV_SCALE.fullmatch(name))}
+    if not headers.declared.kv_cache:
+        for name in scales:
+            yield Fault("kv_scales", "KV scales that are not declared, and go unused", name, severity="warning")
+        return
+    attentions = [m[1] for m in map(_KEY_PROJECTION.fullmatch, headers.tensors) if m]
+    wanted = [f"{name}.{part}_scale" for name in attentions if not is_tower(name, headers.text_config) for part in "kv"]
+    for name in wanted or scales or ["k_scale", "v_scale"]:
+        if name not in scales:
+            yield Fault("kv_scales", "KV scales that are declared and missing", name)
+        elif not _is_positive(scales[name]):
+            yield Fault("kv_scales", "KV scales that are not finite and positive", name)
+
+
+def _towers(headers: Headers) -> Iterator[Fault]:
+    for module in headers.quantized:
+        if is_tower(module, headers.text_config):
+            yield Fault("mtp_and_vision", "MTP or vision layers that are quantized", module)

@@ -1,0 +1,170 @@
+"""What an export's headers and configs say of it."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from quantship.errors import BadArtifactError
+from quantship.source.source import Source
+from quantship.variant.modelopt.architecture import is_moe
+from quantship.variant.modelopt.export import Export
+from quantship.variant.modelopt.names import is_embedding, is_output, is_tower
+from quantship.variant.modelopt.tensors import Tensor, read_tensors
+
+CONFIG = "config.json"
+QUANT_CONFIG = "hf_quant_config.json"
+INDEX = "model.safetensors.index.json"
+SCALES = ("weight_scale", "weight_scale_2", "input_scale", "k_scale", "v_scale")
+_SCHEMES = {"NVFP4": "W4A4", "W4A16_NVFP4": "W4A16", "FP8": "W8A8"}
+_TYPE_NAMES = {"U8": "NVFP4", "F8_E4M3": "FP8"}
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What an export tells an engine of its quantization."""
+
+    scheme: str
+    kv_cache: str | None
+    excluded: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Headers:
+    config: Mapping[str, Any]
+    declarations: Mapping[str, Declaration]
+    """By the file that holds each. An engine may read either."""
+    tensors: Mapping[str, Tensor]
+
+    @property
+    def declared(self) -> Declaration:
+        return next(iter(self.declarations.values()))
+
+    @property
+    def text_config(self) -> Mapping[str, Any]:
+        return {**self.config, **(self.config.get("text_config") or {})}
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """All tensors but the scales."""
+        return {name: tensor for name, tensor in self.tensors.items() if name.rpartition(".")[2] not in SCALES}
+
+    @property
+    def quantized(self) -> dict[str, Tensor]:
+        """The weights, by their modules' names."""
+        return {name.removesuffix(".weight"): t for name, t in self.tensors.items() if is_quantized(name, t)}
+
+
+@dataclass(frozen=True)
+class ExportContents:
+    parameters: int
+    bits_per_weight: float
+    layer_bits_per_weight: float
+    """What the gate's limits follow: the bits of the quantized layers alone.
+
+    A mean with the layers that were left in 16 bits would ask of four-bit weights the fidelity of seven.
+    """
+    type_shares: dict[str, float]
+    scheme: str
+    kv_cache: str | None
+    context_tokens: int | None
+    has_chat_template: bool
+    has_vision: bool
+    is_moe: bool
+
+
+def is_quantized(name: str, tensor: Tensor) -> bool:
+    return name.endswith(".weight") and tensor.dtype in _TYPE_NAMES
+
+
+def shape_of(name: str, tensor: Tensor) -> tuple[int, ...]:
+    """In weights, of which NVFP4 packs two into a byte."""
+    is_packed = is_quantized(name, tensor) and tensor.dtype == "U8" and tensor.shape
+    return (*tensor.shape[:-1], 2 * tensor.shape[-1]) if is_packed else tensor.shape
+
+
+def read_export_contents(export: Export) -> ExportContents:
+    headers = read_headers(export)
+    counts = {name: math.prod(shape_of(name, tensor)) for name, tensor in headers.weights.items()}
+    by_type: Counter[str] = Counter()
+    for name, tensor in headers.weights.items():
+        by_type[_TYPE_NAMES[tensor.dtype] if is_quantized(name, tensor) else tensor.dtype] += counts[name]
+    layers = {
+        module
+        for module in headers.quantized
+        if not (is_embedding(module) or is_output(module) or is_tower(module, headers.text_config))
+    }
+    layer_weights = sum(counts[f"{module}.weight"] for module in layers)
+    if not layer_weights:
+        raise BadArtifactError("file", "The checkpoint holds no quantized layer.")
+    layer_bytes = sum(t.size_bytes for name, t in headers.tensors.items() if name.rpartition(".")[0] in layers)
+    model = Source(export.model, export.folder, {}, (), headers.config)
+    return ExportContents(
+        parameters=by_type.total(),
+        bits_per_weight=8 * sum(tensor.size_bytes for tensor in headers.tensors.values()) / by_type.total(),
+        layer_bits_per_weight=8 * layer_bytes / layer_weights,
+        type_shares={name: count / by_type.total() for name, count in by_type.most_common()},
+        scheme=headers.declared.scheme,
+        kv_cache=headers.declared.kv_cache,
+        context_tokens=model.context_tokens,
+        has_chat_template=_has_chat_template(export),
+        has_vision=model.has_vision,
+        is_moe=is_moe(headers.text_config),
+    )
+
+
+def read_headers(export: Export) -> Headers:
+    config = read_json(export, CONFIG)
+    if not isinstance(config.get("text_config") or {}, dict):
+        raise BadArtifactError("file", f"text_config in {CONFIG} is not an object.")
+    declarations = {}
+    if "quantization_config" in config:
+        declarations[CONFIG] = _declaration(CONFIG, config["quantization_config"])
+    if QUANT_CONFIG in export.files:
+        declarations[QUANT_CONFIG] = _declaration(QUANT_CONFIG, read_json(export, QUANT_CONFIG).get("quantization"))
+    if not declarations:
+        raise BadArtifactError("file", f"Neither {CONFIG} nor {QUANT_CONFIG} declares a quantization.")
+    shards = sorted(name for name in export.files if name.endswith(".safetensors") and "/" not in name)
+    tensors = read_tensors(export.folder / name for name in shards)
+    if not tensors:
+        raise BadArtifactError("file", "The checkpoint holds no tensors.")
+    if INDEX in export.files:
+        places = {name: tensor.path.name for name, tensor in tensors.items()}
+        if read_json(export, INDEX).get("weight_map") != places:
+            raise BadArtifactError("file", f"{INDEX} does not list the tensors where they are: is a shard missing?")
+    return Headers(config, declarations, tensors)
+
+
+def read_json(export: Export, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads((export.folder / name).read_bytes())
+    except OSError as error:
+        raise BadArtifactError("file", f"{name} cannot be read: {error.strerror}.") from error
+    except ValueError as error:
+        raise BadArtifactError("file", f"{name} is not valid JSON.") from error
+    if not isinstance(value, dict):
+        raise BadArtifactError("file", f"{name} is not a JSON object.")
+    return value
+
+
+def _declaration(file: str, section: object) -> Declaration:
+    fields = section if isinstance(section, dict) else {}
+    algorithm = str(fields.get("quant_algo"))
+    if algorithm not in _SCHEMES:
+        raise BadArtifactError("file", f"{file} declares the quant_algo {algorithm}, not one of {', '.join(_SCHEMES)}.")
+    excluded = fields.get("ignore") or fields.get("exclude_modules") or []
+    if not isinstance(excluded, list):
+        raise BadArtifactError("file", f"The exclude list in {file} is not a list.")
+    kv_cache = fields.get("kv_cache_quant_algo") or fields.get("kv_cache_scheme")
+    if isinstance(kv_cache, dict):
+        kv_cache = f"FP{kv_cache.get('num_bits')}"
+    return Declaration(_SCHEMES[algorithm], str(kv_cache).lower() if kv_cache else None, frozenset(map(str, excluded)))
+
+
+def _has_chat_template(export: Export) -> bool:
+    if any(name.startswith("chat_template.") for name in export.files):
+        return True
+    name = "tokenizer_config.json"
+    return name in export.files and bool(read_json(export, name).get("chat_template"))

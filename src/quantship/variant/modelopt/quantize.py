@@ -1,0 +1,139 @@
+"""Calibrates a checkpoint with ModelOpt, and puts the export together."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+from pydantic import JsonValue
+
+from quantship.corpus.text import Corpus, Text
+from quantship.errors import InputError, ToolError, UnsupportedError
+from quantship.files import sha256_json
+from quantship.process import Job
+from quantship.recipe.model import Recipe
+from quantship.source.checkpoint import Checkpoint
+from quantship.source.selection import LICENCE_PATTERNS, matching
+from quantship.source.staging import staged
+from quantship.source.tensors import read_shapes
+from quantship.store.step import Step
+from quantship.store.store import Store
+from quantship.target.lock import exclusive
+from quantship.target.machine import this_machine
+from quantship.text_files import parse_json_object, read_text
+from quantship.toolchains.modelopt import ModelOpt
+from quantship.variant.modelopt.contents import CONFIG, INDEX, QUANT_CONFIG
+from quantship.variant.modelopt.export import Calibration, Export
+from quantship.variant.modelopt.layers import choose_layers
+from quantship.variant.modelopt.obstacles import obstacle
+from quantship.variant.names import FP8
+
+_EXPORT = "export"
+_CALIBRATION = "calibration.json"
+_REFUSAL = "refusal.json"
+_FILE_MODE = 0o644
+
+
+def quantize(
+    store: Store, modelopt: ModelOpt, checkpoint: Checkpoint, corpus: Corpus, recipe: Recipe, variant: str
+) -> Export:
+    settings, source = recipe.modelopt, checkpoint.source
+    if error := obstacle(variant, source, recipe, this_machine()):
+        raise error
+    layers = choose_layers(variant, source, read_shapes(replace(source, location=checkpoint.folder)) or {}, settings)
+    choices = {
+        "scheme": "W8A8" if variant == FP8 else settings.scheme,
+        "preset": layers.preset,
+        "method": "max" if variant == FP8 else settings.method,
+        "kv_cache": settings.kv_cache,
+        "allow_code": recipe.source.allow_code,
+    }
+    # The largest weight of each block is found without running the model.
+    needs_text = (choices["scheme"], choices["method"], choices["kv_cache"]) != ("W4A16", "max", "none")
+    texts = _texts(corpus) if needs_text else None
+
+    def run(job: Job) -> None:
+        with staged(checkpoint, job.folder, recipe.source.allow_code) as view:
+            raw, request = view.folder.parent.with_name("raw"), view.folder.parent.with_name("request.json")
+            text = _text_request(*texts) if texts else None
+            memory = psutil.virtual_memory().available
+            request.write_text(json.dumps({**choices, "units": sorted(layers.units), "text": text, "memory": memory}))
+            with exclusive(bool(this_machine().gpus)):
+                _run_modelopt(job, modelopt, [view.folder, request, raw], view.env)
+            _assemble(checkpoint, raw, job.folder / _EXPORT)
+
+    inputs = {
+        "source": checkpoint.digest,
+        **{name if name == "allow_code" else f"modelopt.{name}": value for name, value in choices.items()},
+        "layers": sha256_json(sorted(layers.units)),
+        "calibration text": texts and [text.inputs for text in texts],
+        "Python packages": modelopt.packages_key,
+        "method": 1,
+    }
+    output = store.run(Step("quantize", checkpoint.name, variant, inputs), run)
+    files = {name.removeprefix(f"{_EXPORT}/"): file for name, file in output.files.items() if name != _CALIBRATION}
+    calibration = Calibration.model_validate_json(output.files[_CALIBRATION].path.read_bytes())
+    return Export(checkpoint.name, variant, output.folder / _EXPORT, files, calibration)
+
+
+def calibration_facts(export: Export) -> dict[str, JsonValue]:
+    if not (calibration := export.calibration):
+        return {}
+    facts = calibration.model_dump(mode="json", exclude={"unreached_experts"})
+    return facts | {"experts_reached": calibration.experts - len(calibration.unreached_experts)}
+
+
+def carried_files(checkpoint: Checkpoint) -> list[str]:
+    """The source's files that an export holds unchanged. The card and the licence belong to the release."""
+    rewritten = (CONFIG, QUANT_CONFIG, "*.index.json", "readme.md", *LICENCE_PATTERNS)
+    return sorted(checkpoint.sha256.keys() - {*checkpoint.source.weights, *matching(checkpoint.sha256, rewritten)})
+
+
+def _texts(corpus: Corpus) -> tuple[Text, Text]:
+    if corpus.calibration is None:
+        raise ValueError("the corpus was gathered for a recipe without a ModelOpt variant")
+    return corpus.calibration, corpus.extended_calibration or corpus.calibration
+
+
+def _text_request(usual: Text, extended: Text) -> dict[str, object]:
+    return {
+        "path": str(extended.file.path),
+        "chunk_tokens": usual.chunk_tokens,
+        "least_chunks": usual.chunks,
+        "most_chunks": max(usual.chunks, extended.chunks),
+    }
+
+
+def _run_modelopt(job: Job, modelopt: ModelOpt, arguments: list[Path], env: dict[str, str]) -> None:
+    try:
+        modelopt.run_script(job, "modelopt_quantize.py", arguments, env)
+    except ToolError as error:
+        if (job.folder / _REFUSAL).is_file():
+            raise UnsupportedError(*json.loads((job.folder / _REFUSAL).read_bytes())) from error
+        if match := re.search(r"No module named '(\w+)|not found in your environment: (\w+)", error.output):
+            raise UnsupportedError(
+                f"The model needs the Python module {match[1] or match[2]}, which is not in ModelOpt's toolchain.",
+                "Add its package to modelopt.packages in the recipe.",
+            ) from error
+        raise
+
+
+def _assemble(checkpoint: Checkpoint, raw: Path, folder: Path) -> None:
+    """Only the tensors and the quantization section are ModelOpt's: transformers rewrites whatever else it saves."""
+    folder.mkdir()
+    for path in (*raw.glob("*.safetensors"), *raw.glob(INDEX), raw / QUANT_CONFIG):
+        path.rename(folder / path.name)
+    for name in carried_files(checkpoint):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(checkpoint.folder / name, folder / name)
+    config = _read(checkpoint.folder / CONFIG) | {"quantization_config": _read(raw / CONFIG)["quantization_config"]}
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.chmod(_FILE_MODE)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return parse_json_object(read_text(path), path.name)

@@ -1,0 +1,90 @@
+"""Reads safetensors files a few rows at a time. The safetensors package needs torch for BF16 and FP8."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantship.errors import BadArtifactError
+from quantship.variant.modelopt.formats import E4M3, Floats
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_STORAGE = {
+    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    **dict.fromkeys(("BOOL", "F8_E4M3", "F8_E5M2", "F8_E8M0"), "u1"),
+    "BF16": "<u2",
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(_STORAGE[self.dtype]).itemsize
+
+    def rows(self, start: int, stop: int) -> "Tensor":
+        stop = min(stop, self.shape[0])
+        offset = self.offset + start * (self.size_bytes // self.shape[0])
+        return replace(self, offset=offset, shape=(stop - start, *self.shape[1:]))
+
+    def reshaped(self, *shape: int) -> "Tensor":
+        return replace(self, shape=shape)
+
+    def stored(self) -> NDArray[Any]:
+        codes = np.fromfile(self.path, _STORAGE[self.dtype], math.prod(self.shape), offset=self.offset)
+        return codes.reshape(self.shape)
+
+    def values(self) -> Floats:
+        codes = self.stored().reshape(-1)
+        if self.dtype == "BF16":
+            return (codes.astype(np.uint32) << 16).view(np.float32).reshape(self.shape)
+        return (E4M3.take(codes) if self.dtype == "F8_E4M3" else codes.astype(np.float32)).reshape(self.shape)
+
+
+def read_tensors(paths: Iterable[Path]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        try:
+            found = _read_header(path)
+        except OSError as error:
+            raise BadArtifactError("file", f"{path.name} cannot be read: {error.strerror}.") from error
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            reason = error if type(error) is ValueError else "its header is damaged"
+            raise BadArtifactError("file", f"{path.name} is not a whole safetensors file: {reason}.") from error
+        if repeated := sorted(found.keys() & tensors.keys()):
+            raise BadArtifactError(
+                "file", f"{repeated[0]} is in both {tensors[repeated[0]].path.name} and {path.name}."
+            )
+        tensors |= found
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if not 0 < length <= _MAX_HEADER_BYTES:
+            raise ValueError("it has no header")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    tensors, position = {}, 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        tensor = Tensor(path, 8 + length + position, entry["dtype"], tuple(entry["shape"]))
+        is_shape = all(type(size) is int and size >= 0 for size in tensor.shape)
+        if not is_shape or entry["data_offsets"] != [position, position + tensor.size_bytes]:
+            raise ValueError(f"the data of {name} does not fit its shape")
+        tensors[name] = tensor
+        position += tensor.size_bytes
+    if missing := 8 + length + position - path.stat().st_size:
+        raise ValueError("it is cut short" if missing > 0 else "it goes on after its last tensor")
+    return tensors
