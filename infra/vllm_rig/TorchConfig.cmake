@@ -6,3 +6,5 @@ target_include_directories(torch INTERFACE
 target_link_libraries(torch INTERFACE
   "${TORCH_INSTALL_PREFIX}/lib/libtorch_cpu.so" "${TORCH_INSTALL_PREFIX}/lib/libc10.so")
 set(TORCH_LIBRARIES torch)
+# Every source file would otherwise parse all of torch's headers again.
+target_precompile_headers(torch INTERFACE <torch/all.h>)

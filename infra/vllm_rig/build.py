@@ -20,7 +20,7 @@ from cuda_stubs import install_cuda_stubs
 from patches import PATCHES
 
 from quantship.errors import InputError, QuantshipError
-from quantship.files import remove_tree
+from quantship.files import locked, remove_tree, sha256_json, write_atomically
 from quantship.process import LOOPBACK, Command, Job
 from quantship.toolchains.environment import interpreter, pip, python_in
 from quantship.toolchains.folder import ToolchainFolder
@@ -40,6 +40,10 @@ SERVE_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_USE_NVFP4_CT_EMULATIONS": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    # Threads that wait for each other on busy cores make a small model many times slower.
+    "OMP_NUM_THREADS": "1",
+    # Even with --enforce-eager, the first request for log-probabilities would wait a minute for a compiler.
+    "TORCH_COMPILE_DISABLE": "1",
 }
 
 
@@ -54,10 +58,13 @@ def ensure_rig() -> Path:
         "source": SHA256,
         "lock": [line for line in LOCK.read_text().splitlines() if not line.startswith("#")],
         "patches": [astuple(patch) for patch in PATCHES],
-        "environment": SERVE_ENVIRONMENT,
+        "files": [sha256_json((HERE / name).read_text()) for name in ("TorchConfig.cmake", "cuda_stubs.py")],
         "python": interpreter(),
     }
-    return ToolchainFolder("vllm-rig", inputs).ensure("build the vLLM rig", _build) / "bin" / "vllm"
+    folder = ToolchainFolder("vllm-rig", inputs).ensure("build the vLLM rig", _build)
+    # Outside the build, so that another environment costs no compile.
+    _write_wrapper(folder, "python")
+    return _write_wrapper(folder, "vllm")
 
 
 def _build(job: Job) -> None:
@@ -73,6 +80,7 @@ def _build(job: Job) -> None:
         # With AVX-512 the build clones oneDNN, which no package index serves.
         "VLLM_CPU_DISABLE_AVX512": "true",
         "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O2",
         # CMake looks here for TorchConfig.cmake before it looks in the wheel.
         "Torch_ROOT": str(HERE),
         "RIG_TORCH_FOLDER": str(torch),
@@ -82,11 +90,9 @@ def _build(job: Job) -> None:
         patch.apply(source)
     _install(job, ["--no-build-isolation", "--no-cache", source], env)
     remove_tree(source)
-    for name in ("vllm", "python"):
-        _write_wrapper(job.folder, name)
     # Proves that the extension loads, and compiles the bytecode of just the modules that a server imports.
     modules = "vllm._C, vllm.entrypoints.cli.serve, vllm.v1.worker.cpu_worker"
-    job.run("vLLM", [job.folder / "bin" / "python", "-c", f"import {modules}"], env={"PYTHONDONTWRITEBYTECODE": ""})
+    job.run("vLLM", [python_in(job.folder), "-c", f"import {modules}"], env={"PYTHONDONTWRITEBYTECODE": ""})
 
 
 def _require_system_packages(job: Job) -> None:
@@ -125,15 +131,19 @@ def _download_source(job: Job, env: dict[str, str]) -> Path:
     return job.folder / f"vllm-{VERSION}"
 
 
-def _write_wrapper(folder: Path, name: str) -> None:
+def _write_wrapper(folder: Path, name: str) -> Path:
     # vLLM caches what it learns of a model's class, which saves the next start a child process.
     defaults = {**SERVE_ENVIRONMENT, "VLLM_CACHE_ROOT": str(folder / "cache")}
     lines = [f'[ -n "${{{key}+set}}" ] || export {key}={shlex.quote(value)}' for key, value in defaults.items()]
     command = shlex.quote(str(python_in(folder).with_name(name)))
     wrapper = folder / "bin" / name
     wrapper.parent.mkdir(exist_ok=True)
-    wrapper.write_text("\n".join(["#!/bin/sh", *lines, f'exec {command} "$@"', ""]))
-    wrapper.chmod(0o755)
+    script = "\n".join(["#!/bin/sh", *lines, f'exec {command} "$@"', ""])
+    with locked(wrapper, f"write {name}"):
+        if not os.access(wrapper, os.X_OK) or wrapper.read_text() != script:
+            write_atomically(wrapper, script)
+            wrapper.chmod(0o755)
+    return wrapper
 
 
 def main() -> None:

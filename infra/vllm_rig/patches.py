@@ -21,6 +21,7 @@ class Patch:
         path.write_text(text.replace(self.old, self.new))
 
 
+_ATTENTION = "csrc/cpu/generate_cpu_attn_dispatch.py"
 _EMULATION = "vllm/model_executor/layers/quantization/utils/nvfp4_emulation_utils.py"
 _ROUND_TO_FP4 = """def round_to_fp4(x):
     size = x.abs()
@@ -33,6 +34,9 @@ _ROUND_TO_FP4 = """def round_to_fp4(x):
 PATCHES = (
     # AVX2 is left without a bfloat16 vector type, and does not compile.
     Patch("csrc/cpu/mla_decode.cpp", "#elif defined(__aarch64__)", "#else"),
+    # Attention is compiled once for each head size. The test models need one or two of the ten.
+    Patch(_ATTENTION, "= [32, 64, 96, 128, 160, 192, 224, 256]", "= [64, 128]"),
+    Patch(_ATTENTION, "= [80, 112]", "= []"),
     # Two faults: the emulation's block scales were never swizzled, and its global scale is a factor.
     Patch(_EMULATION, "= convert_swizzled_to_linear(tensor_sf, m, k, block_size)", "= tensor_sf[:m]"),
     Patch(_EMULATION, ".to(torch.float32) / global_scale", ".to(torch.float32) * global_scale"),
@@ -42,6 +46,14 @@ PATCHES = (
     ),
     Patch(_EMULATION, "def ref_nvfp4_quant(", _ROUND_TO_FP4 + "def ref_nvfp4_quant("),
     Patch(_EMULATION, "return cast_to_fp4(", "return round_to_fp4("),
+    # The emulation takes any type, and without AVX-512 only float32 is multiplied quickly.
+    Patch(
+        "vllm/model_executor/layers/quantization/modelopt.py",
+        "torch.half, torch.float8_e4m3fn]",
+        "torch.half, torch.float8_e4m3fn, torch.float32]",
+    ),
+    # A CPU ignores an export's FP8 KV cache with a warning, so it need not refuse one beside prefix caching.
+    Patch("vllm/platforms/cpu.py", "and is_quantized_kv_cache(cache_config.cache_dtype):", "and False:"),
     # Lets the wrapper choose to fork the engine, which then need not import everything again.
     Patch(
         "vllm/platforms/cpu.py",
