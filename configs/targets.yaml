@@ -9,4 +9,4 @@ gb200: {gpu: GB200, vllm_hardware: gb200}
 dgx-spark: {gpu: GB10, vllm_hardware: dgx_spark_gb10}
 rtx-3090: {gpu: RTX 3090}
 rtx-4090: {gpu: RTX 4090}
-rtx-5090: {gpu: RTX 5090}
+rtx-5090: {gpu: RTX 5090, vllm_hardware: rtx_5090}

@@ -1,7 +1,10 @@
 """Reads a recipe, and reports each mistake with its file and line."""
 
 import typing
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -11,12 +14,51 @@ from quantship.errors import InputError, did_you_mean
 from quantship.locations import CONFIGS
 from quantship.recipe.model import Recipe
 from quantship.text_files import read_text
+from quantship.variant.gguf.types import pinned_types
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4_GGUF, canonical_name
 
 DEFAULT_RECIPE = "default"
 KeyPath = tuple[str, ...]
+"""An item of a list goes by its position."""
+Problem = tuple[KeyPath, str]
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    text: str
+    data: Any
+    lines: dict[KeyPath, int]
+
+    def nearest(self, key: Iterable[object]) -> KeyPath:
+        """As much of the key as is written in the file."""
+        written = tuple(map(str, key))
+        while written and written not in self.lines:
+            written = written[:-1]
+        return written
+
+    def where(self, key: KeyPath) -> str:
+        return f"{self.path}, line {self.lines[key]}" if key else str(self.path)
 
 
 def load_recipe(name_or_file: str = DEFAULT_RECIPE) -> Recipe:
+    document = read_document(name_or_file)
+    recipe, problems = check_recipe(document)
+    if recipe is None or problems:
+        lines = (f"{document.where(key)}: {text}" for key, text in problems)
+        raise InputError("\n".join(lines), "Correct the recipe; docs/recipes.md lists every key.")
+    return recipe
+
+
+def check_recipe(document: Document) -> tuple[Recipe | None, list[Problem]]:
+    try:
+        recipe = Recipe.model_validate(document.data, context={"folder": document.path.parent})
+    except ValidationError as error:
+        return None, describe_problems(error, Recipe, document)
+    return recipe, list(_unserved_variants(recipe, document))
+
+
+def read_document(name_or_file: str) -> Document:
     path = _find(name_or_file)
     text = read_text(path)
     try:
@@ -28,12 +70,12 @@ def load_recipe(name_or_file: str = DEFAULT_RECIPE) -> Recipe:
         problem = getattr(error, "problem", None) or error
         raise InputError(f"{where}: not valid YAML: {problem}.", "Correct it; indent with spaces.") from error
     if data is None:
-        raise InputError(f"The recipe {path} is empty.", "Write it, or leave --recipe out for the default one.")
-    try:
-        return Recipe.model_validate(data, context={"folder": path.parent})
-    except ValidationError as error:
-        problems = dict.fromkeys(_describe(details, path, lines) for details in error.errors())
-        raise InputError("\n".join(problems), "Correct the recipe; docs/recipes.md lists every key.") from error
+        raise InputError(f"The recipe {path} is empty.", "Write it, or use the default one.")
+    return Document(path, text, data, lines)
+
+
+def describe_problems(error: ValidationError, model: type[BaseModel], document: Document) -> list[Problem]:
+    return list(dict.fromkeys(_describe(details, model, document) for details in error.errors()))
 
 
 def _find(name_or_file: str) -> Path:
@@ -60,31 +102,74 @@ def _key_lines(node: yaml.Node | None, path: Path, above: KeyPath = ()) -> dict[
                     f"{path}, line {line}: {key.value} is already set on line {lines[here]}.", "Keep one of the two."
                 )
             lines |= {here: line} | _key_lines(value, path, here)
+    elif isinstance(node, yaml.SequenceNode):
+        for position, item in enumerate(node.value):
+            here = (*above, str(position))
+            lines |= {here: item.start_mark.line + 1} | _key_lines(item, path, here)
     return lines
 
 
-def _describe(details: ErrorDetails, path: Path, lines: dict[KeyPath, int]) -> str:
-    key: KeyPath = tuple(map(str, details["loc"]))
-    while key and key not in lines:
-        key = key[:-1]
-    where = f"{path}, line {lines[key]}" if key else str(path)
-    name = ".".join(key) or "the recipe"
-    if details["type"] == "extra_forbidden" and key:
-        known = _keys_of(key[:-1])
+def _unserved_variants(recipe: Recipe, document: Document) -> Iterator[Problem]:
+    """A condition on such a name would never hold. The recipe need not list a variant: --quant can add it."""
+    served = {"vllm": [BASELINE, *CHECKPOINT_VARIANTS]}
+    if not recipe.llama_cpp.is_fork:
+        served["llama_cpp"] = [BASELINE, NVFP4_GGUF, *pinned_types()]
+    for engine, known in served.items():
+        serving = getattr(recipe.serve, engine)
+        parts = {("speculative", name): mode for name, mode in serving.speculative.items()}
+        parts |= {("overrides", str(position)): override for position, override in enumerate(serving.overrides)}
+        for place, part in parts.items():
+            key = document.nearest(("serve", engine, *place, "variants"))
+            for name in (name for name in part.variants if canonical_name(name) not in known):
+                hint = did_you_mean(name, known).strip() or f"It serves {', '.join(known)}."
+                yield key, f"{key_name(key)}: {engine} serves no variant {name}. {hint}"
+
+
+def key_name(key: KeyPath) -> str:
+    return "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in key).lstrip(".") or "the recipe"
+
+
+def _describe(details: ErrorDetails, model: type[BaseModel], document: Document) -> Problem:
+    key = document.nearest(details["loc"])
+    name, kind = key_name(key), details["type"]
+    if kind == "extra_forbidden" and len(key) == len(details["loc"]):
+        known = _keys_of(model, key[:-1])
         hint = did_you_mean(key[-1], known).strip() or f"The keys here are: {', '.join(known)}."
-        return f"{where}: unknown key {name}. {hint}"
-    if details["type"] == "model_type":
-        return f"{where}: {name} must hold `key: value` lines."
-    if details["type"] == "tuple_type":
-        return f"{where}: {name} must be a list."
+        return key, f"unknown key {name}. {hint}"
+    if kind == "extra_forbidden":  # it came through YAML's <<
+        return key, f"{name} is given the unknown key {details['loc'][-1]}."
+    if kind == "missing":
+        return key, f"{name} needs the key {details['loc'][-1]}."
+    if kind in ("model_type", "dict_type"):
+        return key, f"{name} must hold `key: value` lines."
+    if kind in ("tuple_type", "list_type"):
+        return key, f"{name} must be a list."
+    if kind == "string_type" and isinstance(details["input"], int | float):
+        return key, f"{name} must be text. Put it in quotes."
     if key == ("version",):
-        return f"{where}: this quantship reads recipes of version 1. Upgrade it for later ones."
-    return f"{where}: {name}: {details['msg'].removeprefix('Value error, ')}."
+        return key, "this quantship reads recipes of version 1. Upgrade it for later ones."
+    return key, f"{name}: {details['msg'].removeprefix('Value error, ')}."
 
 
-def _keys_of(section: KeyPath) -> list[str]:
-    kind: typing.Any = Recipe
+def _keys_of(model: type[BaseModel], section: KeyPath) -> list[str]:
+    kind: Any = model
     for key in section:
-        is_model = isinstance(kind, type) and issubclass(kind, BaseModel)
-        kind = kind.model_fields[key].annotation if is_model else typing.get_args(kind)[1]
+        if _is_model(kind):
+            inner = kind.model_fields[key].annotation
+        else:
+            inner = typing.get_args(kind)[1 if typing.get_origin(kind) is dict else 0]
+        kind = next(_containers(inner))
     return list(kind.model_fields)
+
+
+def _containers(kind: Any) -> Iterator[Any]:
+    """What holds further keys, out of a union or an annotation."""
+    if _is_model(kind) or typing.get_origin(kind) in (dict, list, tuple):
+        yield kind
+    else:
+        for argument in typing.get_args(kind):
+            yield from _containers(argument)
+
+
+def _is_model(kind: Any) -> bool:
+    return not typing.get_origin(kind) and isinstance(kind, type) and issubclass(kind, BaseModel)

@@ -1,0 +1,88 @@
+"""Puts commands to the real vLLM. Its answer is a step of the store, so the same question starts it only once."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantship.errors import InputError
+from quantship.files import sha256_file, sha256_json
+from quantship.lint.combination import Combination, Severity
+from quantship.process import Job
+from quantship.recipe.vllm import VllmOrigin
+from quantship.store.step import Step
+from quantship.store.store import Store
+from quantship.toolchains.vllm import Vllm, ensure_vllm, release_of
+
+_SCRIPTS = Path(__file__).parents[1] / "toolchains" / "scripts"
+_SOURCES = ("lint_vllm.py", "vllm_fields.py", "vllm_options.py", "vllm_parser.py")
+_ANSWER_MARK = "lint answer: "
+_ANSWER_FILE = "answer.json"
+
+
+@dataclass(frozen=True)
+class Fault:
+    """scripts/vllm_fields.py explains the fields."""
+
+    check: str
+    severity: Severity
+    message: str
+    word: str
+    known: list[str]
+    key: str
+
+
+Subject = int | str | None
+"""The position of an option, the name of a variable, or the command as a whole."""
+
+
+def ask(store: Store, vllm: Vllm, combinations: Sequence[Combination]) -> list[list[tuple[Fault, Subject]]]:
+    """The faults of each combination."""
+    commands = [_command(combination) for combination in combinations]
+    distinct = sorted(set(commands))
+    if not any(combination.options or combination.env for combination in combinations):
+        return [[] for _ in combinations]
+    vllm = _with_an_interpreter(vllm)
+
+    def build(job: Job) -> None:
+        question = job.folder / "question.json"
+        question.write_text(f'{{"commands": [{", ".join(distinct)}]}}')
+        with vllm.script(_SCRIPTS / _SOURCES[0], question, env={}) as (argv, env):
+            job.run(f"The parser of vLLM {vllm.version}", argv, env=env)
+        question.unlink()
+        # The log is the one way out of a container whose mounts are read-only.
+        _, mark, answer = job.log.read_text(errors="replace").rpartition(f"\n{_ANSWER_MARK}")
+        if not mark:
+            raise job.failure(f"The parser of vLLM {vllm.version} gave no answer.")
+        (job.folder / _ANSWER_FILE).write_text(answer.partition("\n")[0])
+
+    inputs = {
+        "vLLM": vllm.key,
+        "flags": sha256_json(distinct),
+        "method": sha256_json([sha256_file(_SCRIPTS / name) for name in _SOURCES]),
+    }
+    output = store.run(Step("lint", "", f"with vLLM {vllm.version}", inputs), build)
+    answer = json.loads(output.files[_ANSWER_FILE].path.read_text())
+    faults = [Fault(**fields) for fields in answer["faults"]]
+    by_command = {
+        command: [(faults[number], subject) for number, subject in found]
+        for command, found in zip(distinct, answer["commands"], strict=True)
+    }
+    return [by_command[command] for command in commands]
+
+
+def _command(combination: Combination) -> str:
+    env = {name: variable.value for name, variable in combination.env.items()}
+    return json.dumps({"options": [option.words for option in combination.options], "env": env}, sort_keys=True)
+
+
+def _with_an_interpreter(vllm: Vllm) -> Vllm:
+    if vllm.python or vllm.origin.image:
+        return vllm
+    try:
+        return ensure_vllm(VllmOrigin(version=".".join(map(str, release_of(vllm.version)))))
+    except InputError as error:
+        raise InputError(
+            f"The Python of your vLLM {vllm.version} was not found, so lint needs that release. {error.cause}",
+            "Put a `python` that can import it beside the command, or name its image with vllm.image.",
+        ) from error

@@ -1,0 +1,58 @@
+"""One command that a recipe can produce, and where each of its parts is written."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from quantship.recipe.load import KeyPath
+
+Severity = Literal["error", "warning", "info"]
+_FLAG = re.compile(r"--?[A-Za-z]")
+
+
+@dataclass(frozen=True)
+class Option:
+    """A flag with its values."""
+
+    words: tuple[str, ...]
+    key: KeyPath
+    """The list of arguments that holds it."""
+    json_keys: Mapping[str, KeyPath] = field(default_factory=dict)
+    """For JSON that is put together from several places, where each of its keys is written."""
+    has_placeholder: bool = False
+    """A shell fills in its value."""
+
+
+@dataclass(frozen=True)
+class Variable:
+    value: str
+    key: KeyPath
+    has_placeholder: bool = False
+
+
+@dataclass(frozen=True)
+class Excuse:
+    """Why a name that this vLLM does not know may be right all the same."""
+
+    severity: Severity
+    reason: str
+
+
+@dataclass(frozen=True)
+class Combination:
+    choices: Mapping[str, str]
+    """What was chosen, such as {"variant": "NVFP4", "target": "h100"}."""
+    options: tuple[Option, ...]
+    env: Mapping[str, Variable]
+    excuse: Excuse | None = None
+
+
+def split_options(words: Iterable[str]) -> list[tuple[str, ...]]:
+    options: list[tuple[str, ...]] = []
+    for word in words:
+        if options and not _FLAG.match(word):
+            options[-1] += (word,)
+        else:
+            options.append((word,))
+    return options
