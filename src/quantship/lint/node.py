@@ -32,9 +32,8 @@ class Node:
 
     @property
     def children(self) -> list["Node"]:
-        items = self.value.items() if isinstance(self.value, dict) else ()
-        items = enumerate(self.value) if isinstance(self.value, list) else items
-        return [Node(value, (*self.key, str(name))) for name, value in items]
+        items = dict(enumerate(self.value)) if isinstance(self.value, list) else self.value
+        return [Node(value, (*self.key, str(name))) for name, value in items.items()] if isinstance(items, dict) else []
 
     @property
     def names(self) -> list[str]:

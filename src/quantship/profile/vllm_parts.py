@@ -29,7 +29,8 @@ class Parts:
 
     def for_hardware(self, target: str) -> Flags:
         """From the target's first override on, so that a later one for every machine still wins."""
-        return _joined(list(itertools.dropwhile(lambda override: not override.targets, self._overrides(target))))
+        overrides = itertools.dropwhile(lambda override: not override.targets, self._overrides(target))
+        return _joined(list(overrides))
 
     def for_feature(self, name: str, target: str | None) -> Flags:
         feature = self.serving.features[name]

@@ -105,7 +105,7 @@ def _variant(facts: RecipeFacts, parts: Parts, hardware: Mapping[str, str]) -> d
         "description": f"{facts.variant} ({facts.scheme})",
     }
     blackwell = {each.name for each in HARDWARE if each.generation == "blackwell"}
-    if facts.variant == NVFP4 and (facts.scheme == "W4A16" or not blackwell.issuperset(hardware.values())):
+    if facts.variant == NVFP4 and ("W4A16" in facts.scheme or not blackwell.issuperset(hardware.values())):
         variant["precision_hardware"] = {"brand": "NVIDIA"}  # the site takes NVFP4 for Blackwell's alone
     # The site adds a size of its own after our flags, unless it finds one here.
     sizes = {key: parts.tensor_parallel(target) for target, key in [*hardware.items(), (None, "default")]}
@@ -147,8 +147,9 @@ def _mode_flags(facts: RecipeFacts, parts: Parts, mode: str, target: str | None)
 
 
 def _by_hardware(flags_for: Callable[[str | None], Flags], hardware: Mapping[str, str]) -> dict[str, Any]:
-    usual = {"args": []} | _written(flags_for(None))
-    own = {key: {"args": []} | _written(flags_for(target)) for target, key in hardware.items()}
+    no_args: dict[str, Any] = {"args": []}
+    usual = no_args | _written(flags_for(None))
+    own = {key: no_args | _written(flags_for(target)) for target, key in hardware.items()}
     overrides = {key: flags for key, flags in own.items() if flags != usual}
     return usual | ({"hardware_overrides": overrides} if overrides else {})
 
@@ -173,13 +174,13 @@ def _guide(facts: RecipeFacts, profiles: Sequence[Profile], targets: Sequence[st
         unlisted and f"This format has no name for {unlisted}, so it holds no mark and no flags of their own for them.",
         facts.failed_profiles and f"These profiles failed, and are not offered: {', '.join(facts.failed_profiles)}.",
         unpinned_modes and f"The draft model is not pinned to a commit on the Hub for: {unpinned_modes}.",
-        "A choice of features that is not a profile below was never run.",
+        "Any claim above covers the profiles below, and no other choice of features.",
         "The memory figure is an estimate from the size of the weights, not a measurement.",
         facts.updated == _UNDATED and "`date_updated` is a placeholder; set it if you submit this recipe.",
     ]
     rows = (
-        f"| {each.name} | {', '.join(each.features) or 'none'} | {each.speculative.mode if each.speculative else 'none'} |"
-        for each in profiles
+        f"| {p.name} | {', '.join(p.features) or 'none'} | {p.speculative.mode if p.speculative else 'none'} |"
+        for p in profiles
     )
     lines = [
         f"{facts.source_repo or facts.model}, quantized to {facts.variant} ({facts.scheme}).",
