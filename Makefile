@@ -3,14 +3,18 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: release test test-unit lint locks install
+.PHONY: release test test-unit test-vllm lint locks install
 
 # make exits with 2 whenever a command fails; scripts that need the exit status call quantship itself.
 release: $(INSTALLED)
 	$(BIN)/quantship release "$(MODEL)" $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not live_vllm" $(ARGS)
+
+# x86-64 Linux only. The tests build the rig in infra/vllm_rig on first need.
+test-vllm: $(INSTALLED)
+	$(BIN)/pytest -m live_vllm $(ARGS)
 
 test-unit: $(INSTALLED)
 	$(BIN)/pytest -m "not real" $(ARGS)

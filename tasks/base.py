@@ -1,5 +1,6 @@
 """What all tasks share."""
 
+from functools import cached_property
 from typing import Any
 
 from prefect.cache_policies import NO_CACHE
@@ -10,8 +11,11 @@ from quantship.corpus.text import Documents
 from quantship.errors import ServiceError
 from quantship.plan.request import Request
 from quantship.recipe.model import Recipe
+from quantship.source.source import Source
 from quantship.store.store import Store
-from quantship.toolchains.llama_cpp import LlamaCpp
+from quantship.toolchains.llama_cpp import LlamaCpp, ensure_llama_cpp
+from quantship.toolchains.modelopt import ModelOpt, ensure_modelopt
+from quantship.toolchains.vllm import Vllm, ensure_vllm
 
 # Prefect's cache neither spans runs nor checks that files exist; the step store does both.
 OPTIONS: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
@@ -29,14 +33,38 @@ WITH_RETRIES: dict[str, Any] = OPTIONS | {
 
 
 class Build:
-    """What every step of one release needs. No dataclass, since Prefect would walk through one for futures."""
+    """What every step of one release needs. No dataclass, since Prefect would walk through one for futures.
 
-    def __init__(self, request: Request, store: Store, llama: LlamaCpp, documents: dict[Part, Documents]) -> None:
+    A toolchain is set up when a step first asks for it.
+    """
+
+    def __init__(self, request: Request, store: Store, documents: dict[Part, Documents]) -> None:
         self.request = request
         self.store = store
-        self.llama = llama
         self.documents = documents
+        self.drafts: dict[str, Source] = {}
+        self.tools: dict[str, str] = {}
+        """The versions of the toolchains that were asked for."""
 
     @property
     def recipe(self) -> Recipe:
         return self.request.recipe
+
+    @cached_property
+    def llama(self) -> LlamaCpp:
+        llama = ensure_llama_cpp(self.recipe.llama_cpp)
+        self.tools |= llama.versions()
+        return llama
+
+    @cached_property
+    def modelopt(self) -> ModelOpt:
+        modelopt = ensure_modelopt(self.recipe.modelopt)
+        self.tools |= modelopt.versions()
+        return modelopt
+
+    @cached_property
+    def vllm(self) -> Vllm:
+        settings = self.recipe.vllm
+        vllm = ensure_vllm(settings.origin_for(self.request.engines.target), settings.container_runtime)
+        self.tools |= vllm.versions()
+        return vllm

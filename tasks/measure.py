@@ -4,23 +4,23 @@ from prefect import task
 
 from quantship.benchmark import speed
 from quantship.corpus.text import Corpus
+from quantship.engine.server import Server
 from quantship.gate import gate as checks
-from quantship.gate.gate import Baseline
+from quantship.gate.gate import Baseline, Trial
 from quantship.gate.report import GateReport
 from quantship.tasks.base import OPTIONS, Build
-from quantship.variant.gguf.artifact import Artifact
 
 
-@task(task_run_name="gate {artifact.variant}", **OPTIONS)
-def gate_baseline(build: Build, artifact: Artifact, corpus: Corpus) -> tuple[GateReport, Baseline | None]:
-    return checks.gate_baseline(build.store, build.llama, artifact, corpus.evaluation)
+@task(task_run_name="gate {trial.server.label}", **OPTIONS)
+def gate_baseline(build: Build, trial: Trial, corpus: Corpus) -> tuple[GateReport, Baseline | None]:
+    return checks.gate_baseline(build.store, trial, corpus.evaluation, build.recipe.gate)
 
 
-@task(task_run_name="gate {artifact.variant}", **OPTIONS)
-def gate(build: Build, artifact: Artifact, baseline: Baseline) -> GateReport:
-    return checks.gate_variant(build.store, build.llama, artifact, baseline, build.recipe.gate)
+@task(task_run_name="gate {trial.server.label}", **OPTIONS)
+def gate(build: Build, trial: Trial, baseline: Baseline | None) -> GateReport:
+    return checks.gate_variant(build.store, trial, baseline, build.recipe.gate)
 
 
-@task(task_run_name="benchmark {artifact.variant}", **OPTIONS)
-def benchmark(build: Build, artifact: Artifact) -> speed.Speed:
-    return speed.benchmark(build.store, build.llama, artifact, build.recipe.benchmark)
+@task(task_run_name="benchmark {server.label}", **OPTIONS)
+def benchmark(build: Build, server: Server) -> speed.Speed:
+    return speed.benchmark(build.store, server, build.recipe.benchmark)

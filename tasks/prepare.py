@@ -6,36 +6,54 @@ from prefect import task
 
 from quantship import progress
 from quantship.corpus.text import Corpus, gather_documents, render_corpus
+from quantship.errors import LintError
+from quantship.lint.release import lint_release
 from quantship.locations import home_folder
 from quantship.plan.request import Request, make_request
+from quantship.recipe.model import Depth
 from quantship.source.checkpoint import Checkpoint, obtain
+from quantship.source.source import Source, resolve_source
 from quantship.store.store import Store
 from quantship.tasks.base import OPTIONS, WITH_RETRIES, Build
-from quantship.toolchains.llama_cpp import ensure_llama_cpp
 
 
 @task(**WITH_RETRIES)
-def plan(source: str, recipe: str, quants: list[str] | None, calibration: str | None) -> Request:
-    return make_request(source, recipe, quants, calibration)
+def plan(source: str, recipe: str, quants: list[str] | None, calibration: str | None, depth: Depth | None) -> Request:
+    return make_request(source, recipe, quants, calibration, depth)
 
 
 @task(**WITH_RETRIES)
 def set_up(request: Request) -> Build:
-    store = Store(home_folder())
-    # The text first: a mistake in it should not wait for a compile.
-    documents = gather_documents(store, request.recipe)
-    llama = ensure_llama_cpp(request.recipe.llama_cpp)
-    variants = request.variants.narrowed_to(llama.quant_types(), request.recipe)
-    for skipped in variants.skipped:
+    store, recipe = Store(home_folder()), request.recipe
+    # The text and the drafts first: a mistake in them should not wait for a compile.
+    build = Build(request, store, gather_documents(store, recipe))
+    build.drafts = {name: resolve_source(name, recipe.source) for name in sorted(request.draft_names())}
+    if request.engines.vllm:
+        _lint(build)
+    if request.engines.llama_cpp:
+        build.request = replace(request, variants=request.variants.narrowed_to(build.llama.quant_types(), recipe))
+    for skipped in build.request.variants.skipped:
         progress.note(f"{skipped.name} is skipped: {skipped.reason}")
-    return Build(replace(request, variants=variants), store, llama, documents)
+    return build
 
 
 @task(**WITH_RETRIES)
-def download(build: Build) -> Checkpoint:
-    return obtain(build.store, build.request.source)
+def download(build: Build, source: Source) -> Checkpoint:
+    return obtain(build.store, source)
 
 
 @task(**OPTIONS)
 def corpus(build: Build, checkpoint: Checkpoint) -> Corpus:
-    return render_corpus(build.store, build.llama, checkpoint, build.recipe, build.documents)
+    toolchain = build.llama if build.request.engines.llama_cpp else build.modelopt
+    return render_corpus(build.store, toolchain, checkpoint, build.recipe, build.documents)
+
+
+def _lint(build: Build) -> None:
+    request = build.request
+    findings = lint_release(build.store, build.vllm, build.recipe, request.vllm_variants, request.engines.target)
+    for finding in findings:
+        if finding.severity == "warning":
+            progress.note(finding.message)
+    if errors := [finding.message for finding in findings if finding.severity == "error"]:
+        cause = f"vLLM {build.vllm.version} would refuse the recipe's flags."
+        raise LintError(cause, "Correct serve.vllm in the recipe. Nothing was downloaded.", "\n".join(errors))

@@ -1,5 +1,6 @@
 """Keeping what came of a release, failures too."""
 
+import importlib.metadata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,12 +9,15 @@ from prefect import task
 
 from quantship import progress
 from quantship.corpus.text import Corpus
-from quantship.errors import QuantshipError, ServiceError, ToolError
+from quantship.errors import QuantshipError, ServiceError, ToolError, UnsupportedError
 from quantship.locations import home_folder
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.release import Release
+from quantship.manifest.run import Run
 from quantship.plan.request import Request
-from quantship.publish import folder, tracking
+from quantship.publish import assemble as assembly
+from quantship.publish import tracking
+from quantship.publish.assemble import Evidence
 from quantship.source.checkpoint import Checkpoint
 from quantship.store.step import StoredFile
 from quantship.tasks.base import OPTIONS, Build
@@ -24,7 +28,16 @@ from quantship.unexpected import as_ours
 def assemble(
     build: Build, checkpoint: Checkpoint, corpus: Corpus, imatrix: StoredFile | None, outcomes: list[Outcome]
 ) -> Release:
-    return folder.assemble(build.store, build.request, build.llama, checkpoint, corpus, imatrix, outcomes)
+    request = build.request
+    if request.variants.are_defaults:
+        unsupported = {o.name: o.failure for o in outcomes[1:] if isinstance(o.failure, UnsupportedError)}
+        request = replace(request, variants=request.variants.without(unsupported))
+        outcomes = [outcome for outcome in outcomes if outcome.name not in unsupported]
+        # An engine that does not know the model costs its own variants, which are skipped, and nothing else.
+        outcomes[0].runs = [run for run in outcomes[0].runs if not isinstance(run.error, UnsupportedError)]
+    target = build.llama.target if request.engines.llama_cpp and not request.engines.vllm else request.engines.target
+    tools = {"quantship": importlib.metadata.version("quantship"), **build.tools}
+    return assembly.assemble(build.store, Evidence(request, checkpoint, corpus, imatrix, tools, target), outcomes)
 
 
 @task(**OPTIONS)
@@ -37,8 +50,8 @@ def record(build: Build, release: Release) -> Release:
 
 
 @contextmanager
-def sparing_the_others(outcome: Outcome) -> Iterator[None]:
-    """Makes any failure this variant's own."""
+def sparing_the_others(outcome: Outcome | Run) -> Iterator[None]:
+    """Makes any failure this variant's own, or this profile's."""
     try:
         yield
     except Exception as error:

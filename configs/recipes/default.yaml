@@ -1,6 +1,6 @@
 # What `quantship release` does without --recipe. Your own recipe needs only the keys that it changes.
 version: 1
-variants: [Q2_K, Q3_K_M, Q4_K_M, Q5_K_M]
+variants: [Q2_K, Q3_K_M, Q4_K_M, Q5_K_M, NVFP4]
 
 source:
   allow_code: false

@@ -39,6 +39,12 @@ class ToolError(QuantshipError):
     """A child process failed. `output` holds its last lines, and `next_step` the path of its log."""
 
 
+class LintError(QuantshipError):
+    """The engine would refuse the recipe's flags."""
+
+    exit_status = ExitStatus.REJECTED
+
+
 class ServiceError(QuantshipError):
     """The Hub, Prefect or MLflow failed."""
 

@@ -5,7 +5,8 @@ import sys
 import psutil
 import pytest
 
-from quantship.engine.llama_server import serve
+from quantship.engine.llama_server import LlamaServer
+from quantship.engine.server import Needs
 from quantship.errors import BadArtifactError, ToolError
 from quantship.process import Job
 from quantship.progress import Activity
@@ -43,6 +44,6 @@ def test_only_a_refused_file_is_the_files_fault(tmp_path, script, timeout_s, err
     llama = LlamaCpp(LlamaCppSettings(timeout_s=timeout_s), None, None, None, tmp_path, "cpu", this_machine())
     job, artifact = Job(tmp_path, tmp_path / "log", Activity("")), as_artifact(write_small_gguf(tmp_path / "a.gguf"))
     before = psutil.Process().children()
-    with pytest.raises(error, match=message), serve(job, llama, artifact, 512) as client:
+    with pytest.raises(error, match=message), LlamaServer(llama, artifact).running(job, Needs(512)) as client:
         client.post("/v1/completions", {})
     assert psutil.Process().children() == before

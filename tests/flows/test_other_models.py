@@ -52,6 +52,7 @@ def test_a_baseline_that_fails_stops_the_release_before_any_quant(session, tmp_p
     result = session.release(ruined, recipe=QUICK)
     assert (result.status, result.document["blame"]) == (1, "unknown")
     assert [variant["status"] for variant in result.variants.values()] == ["rejected", *["not built"] * 4]
+    assert [skipped["name"] for skipped in result.document["skipped"]] == ["NVFP4"]
     assert not any(step.startswith(("imatrix", "quantize")) for step in result.steps_run)
     assert not list(result.folder.glob("*.gguf"))
 

@@ -33,7 +33,7 @@ def child_runs(session, result):
 
 def test_releases_four_quants_that_get_better_with_size(default_release):
     assert (default_release.document["verdict"], default_release.document["blame"]) == ("pass", None)
-    assert list(default_release.variants) == ["BF16", *QUANTS]
+    assert list(default_release.variants) == ["BF16", *QUANTS, "NVFP4"]
     quants = [default_release.variants[name] for name in QUANTS]
     for variant in quants:
         assert Path(variant["path"]).parent == default_release.folder
@@ -59,16 +59,17 @@ def test_every_file_was_talked_to_and_timed(default_release):
         assert speed["decode_tokens_per_s"] > 0
 
 
-def test_the_manifest_accounts_for_the_folder_and_names_no_local_path(default_release, session):
-    text = (default_release.folder / "manifest.json").read_text()
-    manifest = Manifest.model_validate_json(text)
-    on_disk = {path for path in default_release.folder.rglob("*") if path.is_file() and path.name != "manifest.json"}
-    assert {default_release.folder / file.path: file.sha256 for file in manifest.files} == {
-        path: sha256_file(path) for path in on_disk
-    }
-    assert len(manifest.source.commit) == 40
-    assert manifest.variants[1].path == "SmolLM2-135M-Instruct-Q2_K.gguf"
-    assert str(session.home.parent) not in text
+def test_each_manifest_accounts_for_its_folder_and_names_no_local_path(default_release, session):
+    paths = []
+    for folder in map(Path, default_release.document["folders"]):
+        text = (folder / "manifest.json").read_text()
+        manifest = Manifest.model_validate_json(text)
+        on_disk = {path for path in folder.rglob("*") if path.is_file() and path.name != "manifest.json"}
+        assert {folder / file.path: file.sha256 for file in manifest.files} == {p: sha256_file(p) for p in on_disk}
+        assert len(manifest.source.commit) == 40
+        assert str(session.home.parent) not in text
+        paths.append(manifest.variants[1].path)
+    assert paths == ["SmolLM2-135M-Instruct-Q2_K.gguf", "."]
 
 
 def test_the_quants_were_calibrated_on_16384_tokens(default_release):
@@ -80,7 +81,7 @@ def test_the_quants_were_calibrated_on_16384_tokens(default_release):
 
 def test_mlflow_has_a_child_run_for_each_variant(default_release, session):
     runs = child_runs(session, default_release)
-    assert [run.info.run_name for run in runs] == ["BF16", *QUANTS]
+    assert [run.info.run_name for run in runs] == ["BF16", "NVFP4", *QUANTS]
     for run in runs:
         variant = default_release.variants[run.info.run_name]
         assert run.data.metrics["quality/kld"] == variant["fidelity"]["kld"]
@@ -105,7 +106,7 @@ def test_a_rerun_reuses_every_step_and_prints_the_table(default_release, session
     row = next(line for line in rerun.stdout.splitlines() if line.startswith("Q4_K_M")).split()
     variant = default_release.variants["Q4_K_M"]
     assert {f"{variant['bits_per_weight']:.2f}", f"{variant['fidelity']['kld']:.4f}", "pass"} <= set(row)
-    assert len(child_runs(session, default_release)) == 5
+    assert len(child_runs(session, default_release)) == 6
 
 
 def test_an_added_quant_costs_only_itself_and_a_rejection_exits_1(default_release, session):
@@ -163,7 +164,13 @@ def test_the_users_own_imatrix_is_used(on_a_faulty_fork, default_release):
 def test_a_crash_and_a_damaged_file_spare_the_other_variants(on_a_faulty_fork, session):
     result, _ = on_a_faulty_fork
     statuses = {name: variant["status"] for name, variant in result.variants.items()}
-    assert statuses == {"BF16": "passed", "Q3_K_M": "error", "Q4_K_M": "passed", "Q5_K_M": "rejected"}
+    assert statuses == {
+        "BF16": "passed",
+        "Q3_K_M": "error",
+        "Q4_K_M": "passed",
+        "Q5_K_M": "rejected",
+        "NVFP4": "passed",
+    }
     assert [path.name for path in result.folder.glob("Smol*")] == ["SmolLM2-135M-Instruct-Q4_K_M.gguf"]
     assert {run.info.run_name: run.data.tags["status"] for run in child_runs(session, result)} == statuses
 

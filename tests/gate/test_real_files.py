@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from quantship.corpus.documents import built_in_documents
+from quantship.engine.llama_server import LlamaServer
 from quantship.gate.fidelity import compute_reference, measure_fidelity
-from quantship.gate.gate import gate_baseline, gate_variant
+from quantship.gate.gate import Trial, gate_baseline, gate_variant
 from quantship.recipe.model import GateSettings
 from quantship.store.store import Store
 from tests.support.files import as_artifact, change_tensors, shuffle_rows
@@ -26,7 +27,8 @@ def prepared(default_release, session, llama):
 
 @pytest.fixture(scope="module")
 def baseline(prepared, session, llama):
-    report, baseline = gate_baseline(Store(session.home), llama, *prepared)
+    bf16, text = prepared
+    report, baseline = gate_baseline(Store(session.home), Trial("BF16", LlamaServer(llama, bf16)), text, GateSettings())
     assert report.passed
     return baseline
 
@@ -61,7 +63,7 @@ def test_a_damaged_file_is_rejected(damage, caught_by, default_release, baseline
     path = tmp_path / "damaged.gguf"
     shutil.copy(default_release.variants["Q5_K_M"]["path"], path)
     damage(path)
-    report = gate_variant(store, llama, as_artifact(path), baseline, GateSettings())
+    report = gate_variant(store, Trial("Q4_K_M", LlamaServer(llama, as_artifact(path))), baseline, GateSettings())
     assert caught_by <= {finding.check for finding in report.findings if finding.severity == "error"}
     assert not report.passed
     assert str(tmp_path) not in report.model_dump_json()

@@ -29,10 +29,12 @@ def test_quant_names_are_taken_as_people_type_them(folder):
     ("recipe", "options", "message"),
     [
         ("", {"quants": ["Q4_KM"]}, "Did you mean Q4_K_M"),
+        ("", {"quants": ["NVPF4"]}, "Did you mean NVFP4"),
+        ("gate: {probes: [capitol]}", {}, "Did you mean capital"),
         ("", {"quants": [""]}, "names no type"),
         ("", {"calibration": "absent.txt"}, "absent.txt is not a file"),
         ("gguf: {imatrix: none}", {"quants": ["IQ2_XS"]}, "needs an importance matrix"),
-        ("gguf: {imatrix: none}", {"calibration": "a.txt"}, "would go unused"),
+        ("gguf: {imatrix: none}", {"calibration": __file__, "quants": ["Q8_0"]}, "would go unused"),
         ("gate: {limits_by_variant: {Q9: {max_kld: 1}}}", {}, "no quantization type Q9"),
         ("llama_cpp: {path: .}", {}, "is not a llama.cpp checkout"),
     ],
@@ -52,7 +54,7 @@ def test_a_truncated_checkpoint_is_refused(tmp_path):
 def test_only_a_default_variant_is_skipped_where_it_cannot_be_built(folder):
     known = pinned_types().keys() - {"Q2_K"}
     default, named = make_request(folder), make_request(folder, quants=["Q2_K", "Q4_K_M"])
-    assert default.variants.narrowed_to(known, default.recipe).names == ("Q3_K_M", "Q4_K_M", "Q5_K_M")
+    assert default.variants.narrowed_to(known, default.recipe).names == ("Q3_K_M", "Q4_K_M", "Q5_K_M", "NVFP4")
     with pytest.raises(InputError, match="no quantization type Q2_K"):
         named.variants.narrowed_to(known, named.recipe)
 
@@ -61,7 +63,7 @@ def test_only_a_default_variant_is_skipped_where_it_cannot_be_built(folder):
 def test_the_estimates_are_near_the_real_files(default_release, session):
     plan = session.run("plan", SMOLLM, "--json").document
     assert plan["parameters"] == default_release.variants["BF16"]["parameters"]
-    assert len(plan["variants"]) == 4
+    assert len(plan["variants"]) == 5
     for variant in plan["variants"]:
         for key in ("size_bytes", "bits_per_weight"):
             assert variant[key] == pytest.approx(default_release.variants[variant["name"]][key], rel=0.05)

@@ -8,7 +8,7 @@ from quantship.errors import InputError
 from quantship.recipe.load import load_recipe
 from quantship.recipe.model import Recipe
 
-DOCS = Path(__file__).parents[2] / "docs" / "recipes.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def load(tmp_path):
 
 
 def test_the_default_recipe_spells_out_the_defaults():
-    assert load_recipe() == Recipe(variants=["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M"])
+    assert load_recipe() == Recipe(variants=["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "NVFP4"])
 
 
 def test_a_recipe_is_frozen():
@@ -96,6 +96,6 @@ def test_the_manual_lists_every_key_and_its_examples_load(load):
             is_section = isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
             yield from keys(field.annotation) if is_section else [name]
 
-    manual = DOCS.read_text()
+    manual = "\n".join((DOCS / f"{page}.md").read_text() for page in ("recipes", "nvfp4", "serving"))
     assert [key for key in keys(Recipe) if not re.search(rf"[`.]{key}`", manual)] == []
     assert all(load(example) != Recipe() for example in re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL))

@@ -2,14 +2,19 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
+import psutil
 import yaml
 
 from quantship.corpus.text import gather_documents, render_corpus
+from quantship.engine.launch import private_address
 from quantship.plan.request import make_request
 from quantship.source.checkpoint import obtain
 from quantship.store.store import Store
@@ -17,6 +22,12 @@ from quantship.variant.gguf.convert import convert
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUICK = {"evaluation": {"positions": 510}, "benchmark": {"prompt_tokens": 32, "output_tokens": 16, "repeats": 2}}
+
+
+def chat(http, prompt, max_tokens=16):
+    model = http.get("/models").json()["data"][0]["id"]
+    request = {"model": model, "messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens}
+    return http.post("/chat/completions", json=request | {"temperature": 0}).raise_for_status().json()
 
 
 @dataclass
@@ -58,6 +69,23 @@ class Session:
             path.write_text(yaml.safe_dump(recipe))
             arguments += ("--recipe", path)
         return self.run("release", source, "--json", *arguments, env=env)
+
+    @contextmanager
+    def serving(self, *arguments):
+        """Yields a client for `quantship serve`, and stops it as Ctrl-C would."""
+        command = [sys.executable, "-m", "quantship", "serve", *map(str, arguments), f"--port={private_address().port}"]
+        env = {**os.environ, "QUANTSHIP_HOME": str(self.home)}
+        with subprocess.Popen(command, env=env, cwd=self.home, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                url = server.stdout.readline().strip()
+                assert url, "quantship serve did not start"
+                engines = psutil.Process(server.pid).children(recursive=True)
+                with httpx.Client(base_url=url, timeout=600, trust_env=False) as http:
+                    yield http
+            finally:
+                server.send_signal(signal.SIGINT)
+        assert server.returncode == 0
+        assert [engine for engine in engines if engine.is_running() and engine.status() != "zombie"] == []
 
     def prepare(self, llama, source=SMOLLM):
         """The checkpoint, the BF16 file and the corpus, from the library and through this home's store."""

@@ -2,20 +2,18 @@
 
 import statistics
 import time
-from dataclasses import dataclass, replace
+import uuid
+from dataclasses import dataclass
 from typing import Any
 
 from quantship.corpus.documents import built_in_documents
 from quantship.engine.client import Client, RequestRefusedError
-from quantship.engine.llama_server import serve
+from quantship.engine.server import Needs, Server
 from quantship.frozen import Frozen
 from quantship.process import Job
 from quantship.progress import Activity
 from quantship.recipe.model import BenchmarkSettings
-from quantship.store.step import Step
 from quantship.store.store import Store
-from quantship.toolchains.llama_cpp import LlamaCpp
-from quantship.variant.gguf.artifact import Artifact, read_contents
 
 _SPARE_TOKENS = 8
 
@@ -43,21 +41,18 @@ class Timing:
     decode_tokens_per_s: float
 
 
-def benchmark(store: Store, llama: LlamaCpp, artifact: Artifact, settings: BenchmarkSettings) -> Speed:
-    settings = fit_to_context(settings, read_contents(artifact).context_tokens)
+def benchmark(store: Store, server: Server, settings: BenchmarkSettings) -> Speed:
+    settings = fit_to_context(settings, server.traits().context_tokens)
 
     def run(job: Job) -> None:
-        context_tokens = settings.prompt_tokens + settings.output_tokens + _SPARE_TOKENS
-        # With a projector, the server takes no token ids.
-        with serve(job, llama, replace(artifact, projector=None), context_tokens) as client:
+        with server.running(job, Needs(settings.prompt_tokens + settings.output_tokens + _SPARE_TOKENS)) as client:
             try:
-                speed = measure_speed(client, settings, llama.target, job.activity)
+                speed = measure_speed(client, settings, server.target, job.activity)
             except (RequestRefusedError, VoidTimingError) as error:
                 raise job.failure(f"The benchmark is void: {error}") from error
         (job.folder / "speed.json").write_text(speed.model_dump_json(indent=2))
 
-    inputs = {"file": artifact.digest, "benchmark settings": settings.model_dump(), "method": 1, **llama.runtime_inputs}
-    output = store.run(Step("benchmark", artifact.model, artifact.variant, inputs), run)
+    output = store.run(server.step("benchmark", {"benchmark settings": settings.model_dump(), "method": 1}), run)
     return Speed.model_validate_json(output.files["speed.json"].path.read_bytes())
 
 
@@ -103,7 +98,9 @@ def time_request(client: Client, prompt: list[int], output_tokens: int) -> Timin
         "max_tokens": output_tokens,
         "temperature": 0,
         "ignore_eos": True,
+        # Each engine's way to keep its prompt cache out of it.
         "cache_prompt": False,
+        "cache_salt": uuid.uuid4().hex,
     }
     arrivals = []
     usage: dict[str, Any] = {}

@@ -17,6 +17,9 @@ from quantship.publish.tracking_uri import tracking_uri
 from quantship.target.machine import Machine, this_machine
 from quantship.toolchains.llama_cpp import pinned_is_built
 from quantship.toolchains.llama_cpp_build import choose_backend, find_compiler
+from quantship.toolchains.modelopt import modelopt_is_built
+from quantship.toolchains.vllm import LOCK as VLLM_LOCK
+from quantship.toolchains.vllm import vllm_is_built
 
 _PLATFORMS = ("linux-x86_64", "linux-aarch64", "darwin-arm64")
 _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
@@ -58,6 +61,8 @@ def _checks(machine: Machine) -> Iterator[Check]:
     else:
         yield Check("compiler", "warning" if is_built else "problem", "none; install a C++ compiler, or set CXX")
     yield Check("llama.cpp", "ok", "built" if is_built else "not built yet; the first release builds it")
+    yield Check("ModelOpt", "ok", "installed" if modelopt_is_built() else "not installed yet; the first NVFP4 does it")
+    yield _vllm(machine)
     git = shutil.which("git")
     yield Check("git", "ok" if git else "warning", git or "none; needed only for a llama.cpp fork given by URL")
     for name, folder in (("home", home_folder()), ("toolchains", toolchains_folder())):
@@ -67,6 +72,14 @@ def _checks(machine: Machine) -> Iterator[Check]:
             yield Check(name, "problem", f"{folder} cannot be written to; set QUANTSHIP_{name.upper()}")
     yield Check("Prefect", "ok", without_credentials(os.environ.get("PREFECT_API_URL") or "embedded"))
     yield Check("MLflow", "ok", without_credentials(tracking_uri(home_folder())))
+
+
+def _vllm(machine: Machine) -> Check:
+    state = f"{VLLM_LOCK.version_of('vllm')}, {'installed' if vllm_is_built() else 'not installed yet'}"
+    if not machine.gpus:
+        return Check("vLLM", "ok", f"{state}; without a GPU it only lints, and NVFP4 is gated through llama.cpp")
+    has_fp4 = all(gpu.has_native_fp4 for gpu in machine.gpus)
+    return Check("vLLM", "ok", f"{state}; {'native FP4' if has_fp4 else 'no native FP4, so W4A4 cannot be verified'}")
 
 
 def _gpu(machine: Machine) -> Check:

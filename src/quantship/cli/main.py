@@ -7,7 +7,8 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -24,7 +25,7 @@ Source = Annotated[str, typer.Argument(help="A Hub repo (owner/name, or owner/na
 Recipe = Annotated[str, typer.Option(metavar="NAME|FILE", help="A built-in recipe, or a YAML file.")]
 Quants = Annotated[
     list[str] | None,
-    typer.Option("--quant", metavar="TYPE", help="A type of llama.cpp, in place of the recipe's. Repeat for more."),
+    typer.Option("--quant", metavar="TYPE", help="NVFP4, FP8 or a type of llama.cpp. Repeat for more."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
 
@@ -56,13 +57,17 @@ def release(
         str | None,
         typer.Option(metavar="FILE", help="Your own text, JSONL or Parquet file, or hf://datasets/owner/name."),
     ] = None,
+    depth: Annotated[
+        Literal["static", "standard"] | None,
+        typer.Option(help="`static` only checks the files and loads them: for tiny random models."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Quantize, gate and benchmark a checkpoint, and leave the release in a folder."""
     with _errors_rendered(as_json, {"verdict": "fail", "blame": None, "variants": []}):
         from quantship.cli.release import run
 
-        status = run(source, recipe, quants, calibration, as_json)
+        status = run(source, recipe, quants, calibration, depth, as_json)
     raise typer.Exit(status)
 
 
@@ -73,6 +78,24 @@ def plan(source: Source, recipe: Recipe = "default", quants: Quants = None, as_j
         from quantship.cli.plan import run
 
         run(source, recipe, quants, as_json)
+
+
+@app.command()
+def serve(
+    artifact: Annotated[Path, typer.Argument(help="A GGUF file of a release, or its NVFP4 or FP8 folder.")],
+    profile: Annotated[str | None, typer.Option(metavar="NAME", help="Another of the profiles that passed.")] = None,
+    engine: Annotated[Literal["vllm", "llama.cpp"] | None, typer.Option(help="Where it passed in both.")] = None,
+    recipe: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="The release's recipe, where it names your own engine.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+) -> None:
+    """Serve a released variant, with the engine and the profile that passed the gate."""
+    with _errors_rendered(as_json=False):
+        from quantship.cli.serve import run
+
+        run(artifact, profile, engine, recipe, host, port)
 
 
 @app.command()

@@ -5,8 +5,9 @@ from rich.table import Table
 from rich.text import Text
 
 from quantship.cli.terminal import format_bytes, make_console
-from quantship.manifest.model import VariantEntry
+from quantship.manifest.model import RunEntry, VariantEntry
 from quantship.manifest.release import Release
+from quantship.recipe.serve import DEFAULT_PROFILE
 
 _HEADINGS = ("Size", "Bits/\nweight", "KLD", "Top\ntoken", "Prefill\ntok/s", "Decode\ntok/s")
 _ABSENT = "-"
@@ -19,12 +20,23 @@ def print_summary(release: Release, *, stderr: bool) -> None:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("Verdict", no_wrap=True)
     for variant in manifest.variants:
-        table.add_row(*_row(variant))
+        size = format_bytes(variant.size_bytes) if variant.size_bytes else _ABSENT
+        bits = f"{variant.bits_per_weight:.2f}" if variant.bits_per_weight else _ABSENT
+        name = f"{variant.name} vllm" if variant.engine == "vllm" else variant.name
+        table.add_row(name, size, bits, *_figures(variant))
+        for run in variant.runs[1:]:
+            label = run.profile.name if run.engine == variant.engine else f"{run.engine} {run.profile.name}"
+            table.add_row(Text(f" {label.removesuffix(f' {DEFAULT_PROFILE}')}", "dim"), "", "", *_figures(run))
     for skipped in manifest.skipped:
         table.add_row(skipped.name, *[_ABSENT] * len(_HEADINGS), Text("skipped", "yellow"))
     console.print(f"\n{manifest.source.name} on {manifest.target}", style="bold")
     console.print(table, soft_wrap=False)
+    runs = [(variant.name, run) for variant in manifest.variants for run in variant.runs]
+    if any(run.fidelity and run.fidelity.method == "top-k estimate" for _, run in runs):
+        console.print("~ marks a top-k estimate, which is lower than the full KL divergence.", style="dim")
     console.print()
+    for name, kernels in dict.fromkeys((name, run.kernels) for name, run in runs if run.kernels):
+        console.print(f"{name} kernels in vLLM: {', '.join(kernels)}")
     for variant in manifest.variants:
         for finding in variant.findings:
             if finding.severity != "info":
@@ -32,26 +44,29 @@ def print_summary(release: Release, *, stderr: bool) -> None:
                 console.print(Text.assemble((f"{variant.name} {finding.severity}: ", style), finding.message))
     for skipped in manifest.skipped:
         console.print(Text.assemble((f"{skipped.name} skipped: ", "yellow"), skipped.reason))
-    released = [variant.name for variant in manifest.variants if variant.released]
-    console.print(f"Released {', '.join(released)} in" if released else "Nothing was released. The evidence is in")
-    console.print(str(release.folder), style="bold")
+    if manifest.targets_not_measured:
+        console.print(f"Not measured on {', '.join(manifest.targets_not_measured)}: this is {manifest.target}.")
+    if manifest.recipe["gate"]["depth"] == "static":
+        console.print("The depth is static: the files were checked and loaded, and must not be published.")
+    for folder in release.folders:
+        released = [variant.name for variant in manifest.variants if variant.released and variant.folder == folder.name]
+        console.print(f"Released {', '.join(released)} in" if released else "Nothing was released. The evidence is in")
+        console.print(str(folder), style="bold")
     if release.mlflow_run_id:
         console.print("Compare the variants in MLflow: quantship ui", style="dim")
 
 
-def _row(variant: VariantEntry) -> list[str | Text]:
-    fidelity, speed = variant.fidelity, variant.speed
+def _figures(result: VariantEntry | RunEntry) -> list[str | Text]:
+    fidelity, speed = result.fidelity, result.speed
     quality = [_ABSENT, _ABSENT]
     if fidelity and fidelity.method == "reference":
         quality = ["reference", _ABSENT]
     elif fidelity:
-        quality = [f"{fidelity.kld:.4f} ±{fidelity.kld_error:.4f}", f"{fidelity.top_token_agreement:.1%}"]
+        mark = "~" if fidelity.method == "top-k estimate" else ""
+        quality = [f"{mark}{fidelity.kld:.4f} ±{fidelity.kld_error:.4f}", f"{fidelity.top_token_agreement:.1%}"]
     return [
-        variant.name,
-        format_bytes(variant.size_bytes) if variant.size_bytes else _ABSENT,
-        f"{variant.bits_per_weight:.2f}" if variant.bits_per_weight else _ABSENT,
         *quality,
         f"{speed.prefill_tokens_per_s:,.0f}" if speed else _ABSENT,
         f"{speed.decode_tokens_per_s:,.1f}" if speed else _ABSENT,
-        Text("pass", "green") if variant.verdict == "pass" else Text(variant.status, "bold red"),
+        Text("pass", "green") if result.verdict == "pass" else Text(result.status, "bold red"),
     ]

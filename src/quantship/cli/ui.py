@@ -1,7 +1,6 @@
 """`quantship ui`."""
 
 import os
-import socket
 import sys
 import time
 import webbrowser
@@ -11,7 +10,7 @@ import httpx
 
 from quantship import progress
 from quantship.cli.terminal import make_console, showing_progress
-from quantship.errors import InputError
+from quantship.engine.launch import require_free
 from quantship.locations import home_folder
 from quantship.process import LOOPBACK, Job, describe_exit, without_credentials
 from quantship.publish.tracking_uri import EXPERIMENT, tracking_uri
@@ -25,7 +24,7 @@ def run(port: int, browser: bool) -> None:
     if uri.startswith(("http://", "https://")):
         _show(without_credentials(uri), browser)
         return
-    _require_free(port)
+    require_free(LOOPBACK, port)
     (home / "logs").mkdir(exist_ok=True)
     job = Job(home, home / "logs" / "mlflow-ui.log", progress.Activity("start MLflow"))
     job.log.write_bytes(b"")
@@ -46,13 +45,6 @@ def run(port: int, browser: bool) -> None:
         make_console(stderr=True).print("Press Ctrl-C to stop.", style="dim")
         with suppress(KeyboardInterrupt):
             raise job.failure(describe_exit("MLflow", server.wait()))
-
-
-def _require_free(port: int) -> None:
-    try:
-        socket.create_server((LOOPBACK, port)).close()
-    except OSError as error:
-        raise InputError(f"Port {port} cannot be used: {error.strerror}.", "Choose another with --port.") from error
 
 
 def _runs_page(base: str) -> str | None:

@@ -36,9 +36,10 @@ class Client:
                             raise RequestRefusedError(str(event["error"])[:300])
                         yield event
 
-    def tokenize(self, text: str) -> list[int]:
-        # No part of OpenAI's API: llama-server reads `content`, vLLM `prompt`.
-        return list(self.post("/tokenize", {"content": text, "prompt": text})["tokens"])
+    def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
+        # No part of OpenAI's API: llama-server reads the first pair of keys, vLLM the second.
+        body = {"content": text, "add_special": add_special, "prompt": text, "add_special_tokens": add_special}
+        return list(self.post("/tokenize", body)["tokens"])
 
 
 def _raise_if_refused(response: httpx.Response) -> None:

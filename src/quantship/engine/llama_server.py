@@ -1,88 +1,111 @@
-"""Starts llama-server on a free loopback port, waits until it is ready, and stops it."""
+"""llama-server. It starts in seconds, so each measurement gets one of its own."""
 
+import os
 import re
-import socket
-import subprocess
-import time
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-
-import httpx
+from contextlib import contextmanager
+from pathlib import Path
 
 from quantship.engine.client import Client
-from quantship.errors import BadArtifactError
-from quantship.process import LOOPBACK, Job, describe_exit
+from quantship.engine.launch import Address, Launch, private_address, started
+from quantship.engine.server import Needs, Server, Traits
+from quantship.errors import BadArtifactError, InputError
+from quantship.process import Job, describe_exit
+from quantship.profile.profile import Profile
 from quantship.toolchains.llama_cpp import LlamaCpp
-from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.gguf.artifact import Artifact, read_contents
 
-# Some revisions close a connection after a stream without saying so.
-_NO_REUSE = httpx.Limits(max_keepalive_connections=0)
 _LOAD_FAILURE = re.compile(r"error loading model.*|failed to load (?:multimodal )?model.*")
 _OUT_OF_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|cannot allocate|bad_alloc", re.IGNORECASE)
+_BAD_FLAG = re.compile(r"error: invalid argument.*|error while handling argument.*")
+_DRAFT_FAILURE = re.compile(r"failed to (?:load|create) (?:draft|MTP).*", re.IGNORECASE)
+# Any other method goes to --spec-type as it is.
+_SPECULATIVE_TYPES = {"ngram": "ngram-simple", "draft_model": "draft-simple"} | {
+    method: f"draft-{method}" for method in ("mtp", "dflash", "dspark", "eagle3")
+}
 
 
-@contextmanager
-def serve(job: Job, llama: LlamaCpp, artifact: Artifact, context_tokens: int) -> Iterator[Client]:
-    """Raises BadArtifactError where the server refuses the file, and ToolError for any other failure."""
-    port, alias = _free_port(), f"quantship-{uuid.uuid4().hex[:8]}"
-    command = [
-        llama.tool("llama-server"),
-        *("--model", artifact.path, "--alias", alias, "--host", LOOPBACK, "--port", port),
-        *("--ctx-size", context_tokens, "--parallel", 1, "--jinja", "--check-tensors"),
-        *(("--mmproj", artifact.projector.path) if artifact.projector else ()),
-        *llama.runtime_flags,
-    ]
-    timeout_s = llama.settings.timeout_s
-    # No prompt cache in memory. As a variable, since a fork would refuse a flag that it does not know.
-    env = {"LLAMA_ARG_CACHE_RAM": "0"}
-    with (
-        llama.exclusive(),
-        job.start("llama-server", command, env=env) as server,
-        httpx.Client(
-            base_url=f"http://{LOOPBACK}:{port}", timeout=timeout_s, limits=_NO_REUSE, trust_env=False
-        ) as http,
-    ):
-        deadline = time.monotonic() + timeout_s
-        while not _is_ready(http, alias):
-            if (status := server.poll()) is not None:
-                raise _why_it_stopped(job, artifact, status)
-            if time.monotonic() > deadline:
-                raise job.failure(f"llama-server was not ready after {timeout_s:g} s (llama_cpp.timeout_s).")
-            time.sleep(0.1)
-        try:
-            yield Client(http, alias)
-        except httpx.TimeoutException as error:
-            raise job.failure(f"llama-server gave no answer in {timeout_s:g} s (llama_cpp.timeout_s).") from error
-        except httpx.TransportError as error:
-            cause = f"llama-server broke off an answer: {error}"
-            with suppress(subprocess.TimeoutExpired):
-                cause = describe_exit("llama-server", server.wait(5))
-            raise job.failure(cause) from error
+class LlamaServer(Server):
+    engine = "llama.cpp"
 
+    def __init__(
+        self, llama: LlamaCpp, artifact: Artifact, profile: Profile | None = None, draft: Artifact | None = None
+    ) -> None:
+        super().__init__(artifact.model, artifact.variant, profile or Profile(), llama.target)
+        self.llama = llama
+        self.artifact = artifact
+        self.draft = draft
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
+    def traits(self) -> Traits:
+        contents = read_contents(self.artifact)
+        can_see = self.artifact.projector is not None and contents.has_chat_template
+        return Traits(contents.context_tokens, contents.has_chat_template, can_see)
 
+    def inputs(self) -> dict[str, object]:
+        optional = {
+            "projector": self.artifact.projector.sha256 if self.artifact.projector else None,
+            "profile": self.profile.inputs(),
+            "draft": self.draft.digest if self.draft else None,
+        }
+        present = {name: value for name, value in optional.items() if value}
+        return {"file": self.artifact.digest, **self.llama.runtime_inputs, **present}
 
-def _is_ready(http: httpx.Client, alias: str) -> bool:
-    """The alias tells our server from another that took the port first."""
-    try:
-        return http.get("/health", timeout=5).is_success and alias in http.get("/v1/models", timeout=5).text
-    except httpx.TransportError:
-        return False
+    @contextmanager
+    def launch(self, address: Address, scratch: Path, needs: Needs | None) -> Iterator[Launch]:
+        llama, projector = self.llama, self.artifact.projector
+        command = [
+            llama.tool("llama-server"),
+            *("--model", self.artifact.path, "--jinja", *llama.runtime_flags),
+            # With a projector, the server takes no token ids.
+            *(("--mmproj", projector.path) if projector and (needs is None or needs.pictures) else ()),
+            *(("--ctx-size", needs.context_tokens, "--parallel", 1, "--check-tensors") if needs else ()),
+            *self._speculative_flags(),
+            *self.profile.args,
+            *("--alias", address.model_name, "--host", address.host, "--port", address.port),
+        ]
+        key = None if needs else os.environ.get("LLAMA_API_KEY")
+        # No prompt cache in memory. As a variable, since a fork would refuse a flag that it does not know.
+        env = {"LLAMA_ARG_CACHE_RAM": "0"} if needs else {"LLAMA_API_KEY": key} if key else {}
+        timeout = llama.settings.timeout_s, "llama_cpp.timeout_s"
+        yield Launch("llama-server", command, env | self.profile.env, address, *timeout, self._explain, key)
 
+    @contextmanager
+    def running(self, job: Job, needs: Needs) -> Iterator[Client]:
+        with (
+            self.llama.exclusive(),
+            self.launch(private_address(), job.folder, needs) as launch,
+            started(job, launch) as running,
+            running.watched() as client,
+        ):
+            yield client
 
-def _why_it_stopped(job: Job, artifact: Artifact, status: int) -> Exception:
-    output = "\n".join(job.last_lines(200))
-    if _OUT_OF_MEMORY.search(output):
-        return job.failure("llama-server ran out of memory. Free some, or lower llama_cpp.gpu_layers.")
-    if status > 0 and (refusal := _LOAD_FAILURE.search(output)):
-        # The message is published, so the folders go.
-        quote = refusal[0]
-        for file in filter(None, (*artifact.files, artifact.projector)):
-            quote = quote.replace(f"{file.path.parent}/", "")
-        return BadArtifactError("load", f"llama-server cannot load it: {quote}")
-    return job.failure(describe_exit("llama-server", status))
+    def chat_tokens(self, client: Client, prompt: str) -> list[int]:
+        text = client.post("/apply-template", {"messages": [{"role": "user", "content": prompt}]})["prompt"]
+        return client.tokenize(text, add_special=True)
+
+    def _speculative_flags(self) -> list[object]:
+        if not (speculative := self.profile.speculative):
+            return []
+        kind = _SPECULATIVE_TYPES.get(speculative.method, speculative.method)
+        flags: list[object] = ["--spec-type", kind, "--spec-draft-n-max", speculative.tokens]
+        if speculative.method == "ngram":
+            # It drafts nothing where the draft is to be shorter than the pattern that it looks up.
+            size = speculative.tokens
+            flags += ["--spec-ngram-simple-size-n", min(size, 3), "--spec-ngram-simple-size-m", size]
+        return [*flags, *(("--model-draft", self.draft.path) if self.draft else ())]
+
+    def _explain(self, job: Job, status: int) -> Exception:
+        output = "\n".join(job.last_lines(200))
+        # The messages are published, so the folders go.
+        for file in filter(
+            None, (*self.artifact.files, self.artifact.projector, *(self.draft.files if self.draft else ()))
+        ):
+            output = output.replace(f"{file.path.parent}/", "")
+        if _OUT_OF_MEMORY.search(output):
+            return job.failure("llama-server ran out of memory. Free some, or lower llama_cpp.gpu_layers.")
+        if self.profile.inputs() and (refusal := _BAD_FLAG.search(output) or _DRAFT_FAILURE.search(output)):
+            cause = f"llama-server refuses the profile {self.profile.name}: {refusal[0]}"
+            return InputError(cause, f"Correct serve.llama_cpp in the recipe. The whole output is in {job.log}")
+        if status > 0 and (refusal := _LOAD_FAILURE.search(output)):
+            return BadArtifactError("load", f"llama-server cannot load it: {refusal[0]}")
+        return job.failure(describe_exit("llama-server", status))

@@ -45,12 +45,11 @@ def compute_reference(store: Store, llama: LlamaCpp, baseline: Artifact, text: T
         else:
             patterns = {"perplexity": rf"\[{text.chunks}\]{_NUMBER}"}
             options = ["--file", text.file.path, "--kl-divergence-base", _FULL_REFERENCE]
-            _write_result(job, _run_perplexity(job, llama, baseline, text, options, patterns))
+            write_result(job, _run_perplexity(job, llama, baseline, text, options, patterns))
 
     inputs = {"baseline": baseline.digest, "evaluation text": text.inputs, **_method(llama)}
     output = store.run(Step("reference", baseline.model, "", inputs), run)
-    itself = {"kld": 0, "kld_error": 0, "kld_p99": 0, "top_token_agreement": 1, "perplexity_ratio": 1}
-    fidelity = Fidelity(method="reference", **_read_result(output), **itself)
+    fidelity = Fidelity.of_the_reference(**read_result(output))
     return Reference(text, output.files[_COMPACT_REFERENCE if llama.has_bindings else _FULL_REFERENCE], fidelity)
 
 
@@ -63,11 +62,11 @@ def measure_fidelity(store: Store, llama: LlamaCpp, artifact: Artifact, referenc
         figures = _run_perplexity(job, llama, artifact, reference.text, options, _COMPARISON)
         figures["top_token_agreement"] /= 100
         # The tool's own ratio is against a perplexity that its rounded reference file has clipped.
-        _write_result(job, figures | {"perplexity_ratio": figures["perplexity"] / reference.fidelity.perplexity})
+        write_result(job, figures | {"perplexity_ratio": figures["perplexity"] / reference.fidelity.perplexity})
 
     inputs = {"file": artifact.digest, "reference": reference.file.sha256, **_method(llama)}
     output = store.run(Step("fidelity", artifact.model, artifact.variant, inputs), run)
-    return Fidelity(method="llama-cpp-python" if llama.has_bindings else "llama-perplexity", **_read_result(output))
+    return Fidelity(method="llama-cpp-python" if llama.has_bindings else "llama-perplexity", **read_result(output))
 
 
 def _method(llama: LlamaCpp) -> dict[str, object]:
@@ -105,12 +104,12 @@ def _run_perplexity(
     return figures
 
 
-def _write_result(job: Job, figures: dict[str, float]) -> None:
+def write_result(job: Job, figures: dict[str, float]) -> None:
     is_finite = all(map(math.isfinite, figures.values()))
     (job.folder / _RESULT).write_text(json.dumps(figures if is_finite else {"fault": "its logits are not finite"}))
 
 
-def _read_result(output: Output) -> dict[str, Any]:
+def read_result(output: Output) -> dict[str, Any]:
     result: dict[str, Any] = json.loads(output.files[_RESULT].path.read_text())
     if "fault" in result:
         raise BadArtifactError("fidelity", f"It cannot be scored: {result['fault']}.")

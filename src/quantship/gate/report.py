@@ -6,7 +6,7 @@ from quantship.frozen import Frozen
 from quantship.recipe.model import Limits
 
 Verdict = Literal["pass", "fail"]
-Blame = Literal["quantization", "unknown"]
+Blame = Literal["quantization", "profile", "unknown"]
 
 
 class Finding(Frozen):
@@ -32,9 +32,9 @@ class Answer(Frozen):
 
 
 class Fidelity(Frozen):
-    """Against the reference, which is the BF16 GGUF."""
+    """Against the reference, which is the baseline in the same engine."""
 
-    method: Literal["llama-cpp-python", "llama-perplexity", "reference"]
+    method: Literal["llama-cpp-python", "llama-perplexity", "top-k estimate", "reference"]
     """`reference` marks the baseline: only its perplexity is measured, the rest holds by definition."""
     positions: int
     kld: float
@@ -44,6 +44,11 @@ class Fidelity(Frozen):
     perplexity: float
     perplexity_ratio: float
 
+    @classmethod
+    def of_the_reference(cls, positions: int, perplexity: float) -> "Fidelity":
+        itself = {"kld": 0, "kld_error": 0, "kld_p99": 0, "top_token_agreement": 1, "perplexity_ratio": 1}
+        return cls(method="reference", positions=positions, perplexity=perplexity, **itself)
+
 
 class GateReport(Frozen):
     findings: tuple[Finding, ...]
@@ -51,6 +56,7 @@ class GateReport(Frozen):
     answers: tuple[Answer, ...] = ()
     fidelity: Fidelity | None = None
     limits: Limits | None = None
+    kernels: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:

@@ -2,13 +2,17 @@
 
 from typing import Any, Literal
 
+from pydantic import JsonValue
+
 from quantship.benchmark.speed import Speed
 from quantship.frozen import Frozen
 from quantship.gate.report import Blame, Fidelity, Finding, NotRun, Verdict
+from quantship.profile.profile import EngineName, Profile
 from quantship.recipe.model import Limits
 from quantship.target.machine import Machine
 
 MANIFEST_NAME = "manifest.json"
+Clearance = Literal["public", "private", "none"]
 
 
 class FileEntry(Frozen):
@@ -35,7 +39,30 @@ class Skipped(Frozen):
     reason: str
 
 
+class RunEntry(Frozen):
+    """The verdict on one engine, target and profile."""
+
+    engine: EngineName
+    engine_version: str
+    target: str
+    profile: Profile
+    names_local_files: bool = False
+    """Their folders are left out of `profile`, so serving it takes the recipe."""
+    draft: SourceEntry | None = None
+    verdict: Verdict
+    status: Literal["passed", "rejected", "error"]
+    findings: tuple[Finding, ...] = ()
+    not_run: tuple[NotRun, ...] = ()
+    kernels: tuple[str, ...] = ()
+    fidelity: Fidelity | None = None
+    limits: Limits | None = None
+    speed: Speed | None = None
+    transcripts: str | None = None
+
+
 class VariantEntry(Frozen):
+    """`engine`, `fidelity`, `limits`, `speed` and `transcripts` are those of the first of `runs`."""
+
     name: str
     verdict: Verdict
     status: Literal["passed", "rejected", "error", "not built"]
@@ -44,8 +71,13 @@ class VariantEntry(Frozen):
     findings: tuple[Finding, ...] = ()
     not_run: tuple[NotRun, ...] = ()
     released: bool = False
+    clearance: Clearance | None = None
+    """Where it may be published. None in a manifest from before this key."""
+    waiver: str | None = None
+    folder: str | None = None
+    """The name of the release folder that its paths start from."""
     path: str | None = None
-    """The file to load, where it is in the release."""
+    """The file or the folder to load, where it is in the release."""
     size_bytes: int | None = None
     files: tuple[FileEntry, ...] = ()
     """The bytes that the verdict is for, released or not."""
@@ -53,10 +85,15 @@ class VariantEntry(Frozen):
     bits_per_weight: float | None = None
     layer_bits_per_weight: float | None = None
     type_shares: dict[str, float] | None = None
+    quantization: dict[str, JsonValue] | None = None
+    """What ModelOpt did."""
+    w4a4_verified: bool | None = None
+    engine: EngineName | None = None
     fidelity: Fidelity | None = None
     limits: Limits | None = None
     speed: Speed | None = None
     transcripts: str | None = None
+    runs: tuple[RunEntry, ...] = ()
 
 
 class Manifest(Frozen):
@@ -67,6 +104,7 @@ class Manifest(Frozen):
     recipe: dict[str, Any]
     tools: dict[str, str]
     target: str
+    targets_not_measured: tuple[str, ...] = ()
     machine: Machine
     calibration: TextEntry | None
     evaluation: TextEntry

@@ -1,14 +1,25 @@
 """How far one variant got, and its entry in the manifest."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from quantship.benchmark.speed import Speed
-from quantship.errors import BadArtifactError, QuantshipError
-from quantship.gate.report import Finding, GateReport, NotRun
-from quantship.manifest.model import FileEntry, VariantEntry
+from pydantic import JsonValue
+
+from quantship.errors import BadArtifactError, QuantshipError, UnsupportedError
+from quantship.gate import coverage
+from quantship.gate.report import Blame, Finding, NotRun
+from quantship.manifest.model import Clearance, FileEntry, RunEntry, VariantEntry
+from quantship.manifest.run import NOT_REACHED, NOT_TIMED, Run
+from quantship.profile.profile import EngineName
+from quantship.recipe.model import Recipe
+from quantship.store.step import StoredFile
+from quantship.target.machine import Machine
 from quantship.variant.gguf.artifact import Artifact, read_contents
-from quantship.variant.names import BASELINE
+from quantship.variant.modelopt.contents import read_export_contents
+from quantship.variant.modelopt.export import Export
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS
 
 
 @dataclass
@@ -16,59 +27,135 @@ class Outcome:
     """Filled in as the steps finish, so that a crash keeps what came before it."""
 
     name: str
-    artifact: Artifact | None = None
-    report: GateReport | None = None
-    speed: Speed | None = None
+    artifact: Artifact | Export | None = None
+    quantization: dict[str, JsonValue] | None = None
+    findings: list[Finding] = field(default_factory=list)
+    """Of the files alone, whatever serves them."""
+    not_run: list[NotRun] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
     error: QuantshipError | None = None
     not_built_because: str | None = None
 
     @property
-    def passed(self) -> bool:
-        return self.report is not None and self.report.passed and self.error is None
+    def failure(self) -> QuantshipError | None:
+        return self.error or next((run.error for run in self._required if run.error), None)
 
     @property
-    def file_paths(self) -> list[str]:
-        """In the Hub's layout: at the root, or in a folder of their own when split."""
-        files = self.artifact.files if self.artifact else ()
-        return [f"{self.name}/{file.path.name}" if len(files) > 1 else file.path.name for file in files]
+    def is_rejected(self) -> bool:
+        return any(f.severity == "error" for f in self.findings) or any(run.is_rejected for run in self._required)
 
-    def entry(self, is_wanted: bool) -> VariantEntry:
-        report = self.report or GateReport(findings=(), not_run=(NotRun(check="gate", reason="It was not reached."),))
-        is_rejected = self.report is not None and not report.passed
-        findings, not_run = list(report.findings), list(report.not_run)
+    @property
+    def passed(self) -> bool:
+        return bool(self.runs) and not self.is_rejected and not self.failure
+
+    @property
+    def files(self) -> Mapping[str, StoredFile]:
+        """By their paths in the Hub's layout: at the root, or in a folder of their own when a GGUF is split."""
+        if isinstance(self.artifact, Export):
+            return self.artifact.files
+        files = self.artifact.files if self.artifact else ()
+        return {f"{self.name}/{file.path.name}" if len(files) > 1 else file.path.name: file for file in files}
+
+    @property
+    def stored_path(self) -> Path | None:
+        if isinstance(self.artifact, Export):
+            return self.artifact.folder
+        return self.artifact.path if self.artifact else None
+
+    def unsupported_by(self, engine: EngineName) -> UnsupportedError | None:
+        errors = (run.error for run in self.runs if run.engine == engine)
+        return next((error for error in errors if isinstance(error, UnsupportedError)), None)
+
+    def entry(self, folder: str, is_wanted: bool, recipe: Recipe, machine: Machine) -> VariantEntry:
+        runs = tuple(run.entry() for run in self.runs)
+        facts = self._file_facts()
+        notes = [*self.findings, *self.not_run, *_notes_of(runs)]
         if cause := (self.error.cause if self.error else self.not_built_because):
-            findings.append(Finding(check="build", severity="error", message=cause))
-        if not self.speed:
-            not_run.append(NotRun(check="benchmark", reason="Only a file that passes every step is timed."))
-        released = is_wanted and self.passed
+            notes.append(Finding(check="build", severity="error", message=cause))
+        if self.name in CHECKPOINT_VARIANTS and self.passed:
+            facts |= self._coverage(notes, recipe, machine)
+        released = is_wanted and self.passed and self.artifact is not None
+        shared = ("engine", "fidelity", "limits", "speed", "transcripts")
         return VariantEntry(
             name=self.name,
             verdict="pass" if self.passed else "fail",
-            status="passed" if self.passed else "error" if self.error else "rejected" if is_rejected else "not built",
-            # Where the baseline fails, the source, the converter and the engine are all in question.
-            blame=("unknown" if self.name == BASELINE else "quantization") if is_rejected else None,
-            findings=tuple(findings),
-            not_run=tuple(not_run),
+            status="passed"
+            if self.passed
+            else "error"
+            if self.failure
+            else "rejected"
+            if self.is_rejected
+            else "not built",
+            blame=self._blame(),
+            findings=tuple(note for note in notes if isinstance(note, Finding)),
+            not_run=tuple(note for note in notes if isinstance(note, NotRun)),
             released=released,
-            path=self.file_paths[0] if released else None,
-            fidelity=report.fidelity,
-            limits=report.limits,
-            speed=self.speed,
-            transcripts=f"transcripts/{self.name}.jsonl" if report.answers else None,
-            **self._file_facts(),
+            clearance=self._clearance(recipe) if released else "none",
+            folder=folder,
+            path=("." if isinstance(self.artifact, Export) else next(iter(self.files))) if released else None,
+            quantization=self.quantization,
+            runs=runs,
+            **{name: getattr(runs[0], name) for name in shared if runs},
+            **facts,
         )
 
+    @property
+    def _required(self) -> list[Run]:
+        return [run for run in self.runs if run.profile.required]
+
+    @property
+    def _vllm_run(self) -> Run | None:
+        return next((run for run in self.runs if run.engine == "vllm"), None)
+
+    def _blame(self) -> Blame | None:
+        if not self.is_rejected:
+            return None
+        if any(finding.severity == "error" for finding in self.findings):
+            return "quantization"
+        passed_in = {run.engine for run in self.runs if run.passed}
+        if all(run.engine in passed_in for run in self._required if run.is_rejected):
+            return "profile"
+        # Where the baseline fails, the source, the converter and the engine are all in question.
+        return "unknown" if self.name == BASELINE or passed_in else "quantization"
+
+    def _clearance(self, recipe: Recipe) -> Clearance:
+        if recipe.gate.depth == "static":
+            return "none"
+        lacks_vllm = self.name in CHECKPOINT_VARIANTS and not self._vllm_run
+        return "private" if lacks_vllm and not recipe.vllm.waiver else "public"
+
+    def _coverage(self, notes: list[Finding | NotRun], recipe: Recipe, machine: Machine) -> dict[str, Any]:
+        assert isinstance(self.artifact, Export)
+        contents, run, is_verified = read_export_contents(self.artifact), self._vllm_run, False
+        if not run:
+            notes += coverage.without_vllm(contents.scheme, contents.kv_cache, recipe.vllm.waiver)
+        elif contents.scheme == "W4A4" and run.report and recipe.gate.depth != "static":
+            is_verified = coverage.ran_native_fp4(machine, run.report.kernels)
+            notes += () if is_verified else coverage.without_native_fp4(run.report.kernels)
+        return {
+            "w4a4_verified": is_verified if contents.scheme == "W4A4" else None,
+            "waiver": None if run else recipe.vllm.waiver,
+        }
+
     def _file_facts(self) -> dict[str, Any]:
-        if not self.artifact:
+        if not (artifact := self.artifact):
             return {}
-        files = tuple(
-            FileEntry(path=path, size_bytes=file.size_bytes, sha256=file.sha256)
-            for path, file in zip(self.file_paths, self.artifact.files, strict=True)
-        )
-        facts: dict[str, Any] = {"size_bytes": self.artifact.size_bytes, "files": files}
+        files = [FileEntry(path=path, size_bytes=f.size_bytes, sha256=f.sha256) for path, f in self.files.items()]
+        facts: dict[str, Any] = {"size_bytes": artifact.size_bytes, "files": files}
         try:
-            contents = read_contents(self.artifact)
+            contents = read_export_contents(artifact) if isinstance(artifact, Export) else read_contents(artifact)
         except BadArtifactError:
             return facts  # the gate has reported it
         names = ("parameters", "bits_per_weight", "layer_bits_per_weight", "type_shares")
         return facts | {name: getattr(contents, name) for name in names}
+
+
+def _notes_of(runs: tuple[RunEntry, ...]) -> Iterator[Finding | NotRun]:
+    """The first run speaks for the variant. The others add their findings, under their own names."""
+    yield from runs[0].findings if runs else ()
+    yield from runs[0].not_run if runs else (*NOT_REACHED.not_run, NOT_TIMED)
+    for run in runs[1:]:
+        for finding in run.findings:
+            severity = "warning" if finding.severity == "error" and not run.profile.required else finding.severity
+            message = f"In {run.engine} with the profile {run.profile.name}: {finding.message}"
+            yield Finding(check=finding.check, severity=severity, message=message)

@@ -12,14 +12,19 @@ from quantship.store.step import StepRun
 @dataclass(frozen=True)
 class Release:
     manifest: Manifest
-    folder: Path
-    """In the Hub's layout."""
+    """Of all variants. Its `files` are the first folder's."""
+    folders: tuple[Path, ...]
+    """In the Hub's layout: one for the GGUFs, and one for each checkpoint."""
     paths: dict[str, Path]
     """Each variant that was built: in the folder, or in the store where it was not released."""
     errors: dict[str, QuantshipError]
     """By the variant or the step that failed."""
     steps: tuple[StepRun, ...]
     mlflow_run_id: str | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.folders[0]
 
     @property
     def exit_status(self) -> ExitStatus:
@@ -32,8 +37,12 @@ class Release:
         document = self.manifest.model_dump(mode="json")
         for variant in document["variants"]:
             variant["path"] = str(self.paths[variant["name"]]) if variant["name"] in self.paths else None
+            for holder in (variant, *variant["runs"]):
+                if holder["transcripts"] and variant["folder"] != self.folder.name:
+                    holder["transcripts"] = f"../{variant['folder']}/{holder['transcripts']}"
         return document | {
             "path": str(self.folder),
+            "folders": list(map(str, self.folders)),
             "manifest": str(self.folder / MANIFEST_NAME),
             "mlflow_run_id": self.mlflow_run_id,
             "errors": [{"step": step, "message": str(error)} for step, error in self.errors.items()],

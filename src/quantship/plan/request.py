@@ -1,20 +1,25 @@
 """Joins the recipe and the command's options, and refuses what cannot work before any heavy step."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from quantship.errors import InputError
+from quantship.errors import InputError, QuantshipError
+from quantship.gate.answers import chosen_probes
+from quantship.gate.lineup import Scope, select_profiles
 from quantship.manifest.model import Skipped
+from quantship.plan.engines import Engines, choose_engines
 from quantship.recipe.load import DEFAULT_RECIPE, load_recipe
-from quantship.recipe.model import DATASET_PREFIX, Recipe
+from quantship.recipe.model import DATASET_PREFIX, Depth, Recipe
 from quantship.source.source import Source, resolve_source
 from quantship.source.tensors import read_shapes
+from quantship.target.machine import this_machine
 from quantship.toolchains.llama_cpp_source import require_checkout
 from quantship.variant.gguf.types import obstacle, pinned_types
-from quantship.variant.names import BASELINE, canonical_name
+from quantship.variant.modelopt.obstacles import obstacle as modelopt_obstacle
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, MODELOPT_VARIANTS, canonical_name
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,17 @@ class Selection:
     def quants(self) -> tuple[str, ...]:
         return tuple(name for name in self.names if name != BASELINE)
 
+    @property
+    def gguf_types(self) -> tuple[str, ...]:
+        """Those that llama-quantize makes."""
+        return tuple(name for name in self.quants if name not in MODELOPT_VARIANTS)
+
     def narrowed_to(self, known: Collection[str] | None, recipe: Recipe) -> "Selection":
-        obstacles = {name: error for name in self.quants if (error := obstacle(name, recipe, known))}
+        choices = None if known is None else [*known, *MODELOPT_VARIANTS]
+        return self.without({name: obstacle(name, recipe, choices) for name in self.gguf_types})
+
+    def without(self, errors: Mapping[str, QuantshipError | None]) -> "Selection":
+        obstacles = {name: error for name, error in errors.items() if error}
         if obstacles and (not self.are_defaults or len(obstacles) == len(self.names)):
             raise next(iter(obstacles.values()))
         names = tuple(name for name in self.names if name not in obstacles)
@@ -42,10 +56,34 @@ class Request:
     source: Source
     recipe: Recipe
     variants: Selection
+    engines: Engines
+
+    def scope(self, variant: str) -> Scope:
+        """Which of its profiles a variant is served with. A baseline that is not released is only a yardstick."""
+        if self.recipe.gate.depth == "static":
+            return "first"
+        return "all" if variant in self.variants.names else "plain"
+
+    def draft_names(self) -> set[str]:
+        engines, serve = self.engines, self.recipe.serve
+        served = [(serve.llama_cpp, name) for name in self.variants.names if name not in CHECKPOINT_VARIANTS]
+        served = served if engines.llama_cpp else []
+        served += [(serve.vllm, name) for name in self.vllm_variants]
+        profiles = (select_profiles(serving, name, engines.target, self.scope(name)) for serving, name in served)
+        return {p.speculative.draft for group in profiles for p in group if p.speculative and p.speculative.draft}
+
+    @property
+    def vllm_variants(self) -> list[str]:
+        checkpoints = [name for name in self.variants.names if name in CHECKPOINT_VARIANTS and self.engines.vllm]
+        return [BASELINE, *checkpoints] if self.engines.vllm_baseline else checkpoints
 
 
 def make_request(
-    source: str, recipe: str = DEFAULT_RECIPE, quants: Sequence[str] | None = None, calibration: str | None = None
+    source: str,
+    recipe: str = DEFAULT_RECIPE,
+    quants: Sequence[str] | None = None,
+    calibration: str | None = None,
+    depth: Depth | None = None,
 ) -> Request:
     settings = _with_options(load_recipe(recipe), quants, calibration)
     are_defaults = not quants and (recipe == DEFAULT_RECIPE or not settings.variants)
@@ -54,13 +92,17 @@ def make_request(
     selection = Selection(names, are_defaults).narrowed_to(known, settings)
     limits = {canonical_name(name): value for name, value in settings.gate.limits_by_variant.items()}
     Selection(tuple(limits), are_defaults=False).narrowed_to(known, Recipe())
-    gate = settings.gate.model_copy(update={"limits_by_variant": limits})
+    gate = settings.gate.model_copy(update={"limits_by_variant": limits, "depth": depth or settings.gate.depth})
     settings = settings.model_copy(update={"variants": names, "gate": gate})
+    chosen_probes(gate)
     _require_files(settings)
-    resolved = resolve_source(source, settings.source)
+    _require_a_use_for_the_text(settings, names)
+    resolved, machine = resolve_source(source, settings.source), this_machine()
     if resolved.is_local:
         read_shapes(resolved)  # refuses a truncated file
-    return Request(resolved, settings, selection)
+    exports = (name for name in selection.names if name in MODELOPT_VARIANTS)
+    selection = selection.without({name: modelopt_obstacle(name, resolved, settings, machine) for name in exports})
+    return Request(resolved, settings, selection, choose_engines(settings, selection.names, resolved, machine))
 
 
 def _with_options(recipe: Recipe, quants: Sequence[str] | None, calibration: str | None) -> Recipe:
@@ -71,15 +113,18 @@ def _with_options(recipe: Recipe, quants: Sequence[str] | None, calibration: str
         origin = "dataset" if calibration.startswith(DATASET_PREFIX) else "file"
         fields["calibration"] = dict(recipe.calibration) | {"file": None, "dataset": None, origin: calibration}
     try:
-        recipe = Recipe.model_validate(fields)
+        return Recipe.model_validate(fields)
     except ValidationError as error:
         raise InputError("--quant names no type.", "Give one, such as Q4_K_M.") from error
-    if recipe.gguf.imatrix != "compute" and (recipe.calibration.file or recipe.calibration.dataset):
+
+
+def _require_a_use_for_the_text(recipe: Recipe, variants: Collection[str]) -> None:
+    is_used = recipe.gguf.imatrix == "compute" or any(name in MODELOPT_VARIANTS for name in variants)
+    if not is_used and (recipe.calibration.file or recipe.calibration.dataset):
         raise InputError(
             "The calibration text would go unused, since the recipe computes no importance matrix.",
             "Set gguf.imatrix to compute, or leave the text out.",
         )
-    return recipe
 
 
 def _require_files(recipe: Recipe) -> None:

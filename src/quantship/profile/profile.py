@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue
 
@@ -38,6 +38,15 @@ class Profile(Frozen):
     """Without the flags that turn speculation on, which name a file."""
     env: Environment = Field(default_factory=dict)
     speculative: Speculative | None = None
+
+    def public(self) -> "Profile":
+        """Without local folders and credentials."""
+        return Profile.model_validate(self.model_dump(mode="json", context={"public": True}))
+
+    def inputs(self) -> dict[str, object]:
+        """What changes the server; its name does not. A draft is known by its hash, not by where it lies."""
+        ignored: dict[str, Any] = {"name": True, "required": True, "features": True, "speculative": {"mode", "draft"}}
+        return self.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
 
 
 def profiles_for(serving: EngineServing, variant: str, target: str | None) -> Iterator[Profile]:

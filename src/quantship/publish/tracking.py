@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from quantship.errors import QuantshipError, ServiceError
 from quantship.files import locked
-from quantship.manifest.model import MANIFEST_NAME, VariantEntry
+from quantship.manifest.model import MANIFEST_NAME, RunEntry, VariantEntry
 from quantship.manifest.release import Release
 from quantship.process import without_credentials
-from quantship.publish.folder import release_id
+from quantship.publish.assemble import release_id
 from quantship.publish.tracking_uri import EXPERIMENT, tracking_uri
 
 if TYPE_CHECKING:
@@ -31,24 +31,21 @@ def record_release(home: Path, release: Release) -> str:
         "source_repo": manifest.source.repo or "local folder",
         "source_commit": manifest.source.commit or "none",
         "target": manifest.target,
-        "llama_cpp": manifest.tools["llama.cpp"],
+        "llama_cpp": manifest.tools.get("llama.cpp", "none"),
+        "modelopt": manifest.tools.get("nvidia-modelopt", "none"),
+        "vllm": manifest.tools.get("vllm", "none"),
+        "depth": manifest.recipe["gate"]["depth"],
         "calibration": manifest.calibration.origin if manifest.calibration else "none",
         "evaluation": manifest.evaluation.origin,
     }
     with _experiment(home) as experiment:
         parent = experiment.run(manifest.source.name, identity)
         for variant in manifest.variants:
-            child = experiment.run(variant.name, f"{identity}/{variant.name}", {"mlflow.parentRunId": parent})
-            errors = [finding.message for finding in variant.findings if finding.severity == "error"]
-            experiment.finish(
-                child,
-                _STATUS[variant.status],
-                params={**params, "variant": variant.name},
-                tags={"verdict": variant.verdict, "status": variant.status, "blame": variant.blame or "none"},
-                note="\n\n".join(errors),
-                metrics=variant_metrics(variant),
-                artifact=release.folder / variant.transcripts if variant.transcripts else None,
-            )
+            # The variant's own run has the figures of its first engine and profile. The others get a run each.
+            for run in (None, *variant.runs[1:]):
+                name = f"{variant.name} {run.engine} {run.profile.name}" if run else variant.name
+                child = experiment.run(name, f"{identity}/{name}", {"mlflow.parentRunId": parent})
+                _finish_child(experiment, child, release, variant, run, params)
         experiment.finish(
             parent,
             "FAILED" if release.errors else "FINISHED",
@@ -66,15 +63,44 @@ def record_failure(home: Path, model: str, error: QuantshipError) -> None:
         experiment.finish(run, "FAILED", params={"model": model}, tags={"verdict": "fail"}, note=str(error))
 
 
-def variant_metrics(variant: VariantEntry) -> dict[str, float]:
+def _finish_child(
+    experiment: "_Experiment",
+    child: str,
+    release: Release,
+    variant: VariantEntry,
+    run: RunEntry | None,
+    params: Mapping[str, str],
+) -> None:
+    result, served = run or variant, run or next(iter(variant.runs), None)
+    params = {**params, "variant": variant.name}
+    tags: dict[str, str] = {"verdict": result.verdict, "status": result.status, "blame": variant.blame or "none"}
+    tags["clearance"] = variant.clearance or "none"
+    if served:
+        params |= {"engine": served.engine, "profile": served.profile.name, "target": served.target}
+        tags["kernels"] = ", ".join(served.kernels)
+    folder = release.folder.with_name(variant.folder or release.folder.name)
+    experiment.finish(
+        child,
+        _STATUS[result.status],
+        params=params,
+        tags=tags,
+        note="\n\n".join(f.message for f in result.findings if f.severity == "error" or f.check == "coverage"),
+        metrics=_metrics(variant, result),
+        artifact=folder / result.transcripts if result.transcripts else None,
+    )
+
+
+def _metrics(variant: VariantEntry, result: VariantEntry | RunEntry) -> dict[str, float]:
     metrics: dict[str, float | None] = {
         "size/bytes": variant.size_bytes,
         "size/bits_per_weight": variant.bits_per_weight,
     }
-    if variant.fidelity:
-        metrics |= {f"quality/{name}": value for name, value in variant.fidelity if name != "method"}
-    if variant.speed:
-        metrics |= {f"speed/{name}": value for name, value in variant.speed if name.endswith("_per_s")}
+    if fidelity := result.fidelity:
+        # An estimate from the top tokens must not share a chart with the full figure.
+        kld = "top_k_kld" if fidelity.method == "top-k estimate" else "kld"
+        metrics |= {f"quality/{name.replace('kld', kld)}": value for name, value in fidelity if name != "method"}
+    if result.speed:
+        metrics |= {f"speed/{name}": value for name, value in result.speed if name.endswith("_per_s")}
     return {name: value for name, value in metrics.items() if value is not None}
 
 

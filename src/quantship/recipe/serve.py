@@ -119,7 +119,8 @@ class EngineServing(Flags):
 
 
 class ServeSettings(Frozen):
-    vllm: Annotated[EngineServing, BeforeValidator(_empty_is_default)] = EngineServing()
+    vllm: Annotated[EngineServing, BeforeValidator(_empty_is_default)] = EngineServing(args=("--max-model-len", "auto"))
+    """Left to itself, vLLM does not start where the model's whole context does not fit."""
     llama_cpp: Annotated[EngineServing, BeforeValidator(_empty_is_default)] = EngineServing()
 
     @model_validator(mode="after")

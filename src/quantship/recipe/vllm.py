@@ -43,6 +43,8 @@ class VllmOrigin(Frozen):
 class VllmSettings(VllmOrigin):
     use: Annotated[Literal["auto", "always", "never"], BeforeValidator(_yaml_words)] = "auto"
     """`auto` uses vLLM where there is a GPU, or a command or image of your own."""
+    baseline: Annotated[Literal["auto", "always", "never"], BeforeValidator(_yaml_words)] = "auto"
+    """Whether vLLM serves the source too. `auto` does where its weights fit the GPUs."""
     by_target: dict[TargetName, VllmOrigin] = Field(default_factory=dict)
     container_runtime: NameOrPath = "docker"
     timeout_s: PositiveFloat = 1800

@@ -11,6 +11,7 @@ from quantship.source.source import Source
 from quantship.store.hashes import hash_user_files
 from quantship.store.step import Output, Step
 from quantship.store.store import Store
+from quantship.text_files import parse_json_object, read_text
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,15 @@ class Checkpoint:
     @property
     def name(self) -> str:
         return self.source.name
+
+    @property
+    def has_chat_template(self) -> bool:
+        if any(name.startswith("chat_template.") for name in self.sha256):
+            return True
+        config = self.folder / "tokenizer_config.json"
+        return config.name in self.sha256 and bool(
+            parse_json_object(read_text(config), config.name).get("chat_template")
+        )
 
     @property
     def digest(self) -> str:

@@ -1,0 +1,81 @@
+"""Puts a variant to an engine: the gate and then the benchmark, for one profile after another."""
+
+from collections.abc import Callable
+from contextlib import closing
+
+from quantship.corpus.text import Corpus
+from quantship.engine.llama_server import LlamaServer
+from quantship.engine.server import Server
+from quantship.engine.vllm_server import VllmServer
+from quantship.gate.gate import Baseline
+from quantship.gate.lineup import Lineup, Scope
+from quantship.manifest.outcome import Outcome
+from quantship.manifest.run import Run
+from quantship.profile.profile import EngineName, Profile
+from quantship.source.checkpoint import Checkpoint
+from quantship.tasks import gguf, measure, prepare, results
+from quantship.tasks.base import Build
+from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.modelopt.export import Export
+from quantship.variant.names import BASELINE
+
+
+class Serving:
+    """Keeps the baselines, by engine and features, that the variants are held against."""
+
+    def __init__(self, build: Build, checkpoint: Checkpoint, corpus: Corpus) -> None:
+        self.build = build
+        self.checkpoint = checkpoint
+        self.corpus = corpus
+        self.baselines: dict[EngineName, dict[tuple[str, ...], Baseline]] = {"llama.cpp": {}, "vllm": {}}
+
+    def in_llama_cpp(
+        self, outcome: Outcome, artifact: Artifact, limit_bits: float | None = None, scope: Scope | None = None
+    ) -> None:
+        build, llama = self.build, self.build.llama
+
+        def server(profile: Profile, draft: Checkpoint | None) -> Server:
+            converted = gguf.convert_draft(build, draft, self.checkpoint, profile) if draft else None
+            return LlamaServer(llama, artifact, profile, converted)
+
+        scope = scope or build.request.scope(outcome.name)
+        lineup = Lineup(outcome.name, llama.target, build.recipe.serve.llama_cpp, scope, limit_bits)
+        self._serve(outcome, lineup, "llama.cpp", llama.commit or "unknown", server)
+
+    def in_vllm(self, outcome: Outcome, weights: Export | Checkpoint, limit_bits: float | None = None) -> None:
+        build, request = self.build, self.build.request
+
+        def server(profile: Profile, draft: Checkpoint | None) -> Server:
+            return VllmServer(build.vllm, weights, build.recipe, profile, draft)
+
+        scope = request.scope(outcome.name)
+        lineup = Lineup(outcome.name, request.engines.target, build.recipe.serve.vllm, scope, limit_bits)
+        self._serve(outcome, lineup, "vllm", build.vllm.version, server)
+
+    def _serve(
+        self,
+        outcome: Outcome,
+        lineup: Lineup,
+        engine: EngineName,
+        version: str,
+        server: Callable[[Profile, Checkpoint | None], Server],
+    ) -> None:
+        build, baselines = self.build, self.baselines[engine]
+        for number, profile in enumerate(lineup.profiles):
+            run = Run(outcome.name, engine, version, lineup.target, profile)
+            outcome.runs.append(run)
+            with results.sparing_the_others(run):
+                if profile.speculative and profile.speculative.draft:
+                    run.draft = prepare.download(build, build.drafts[profile.speculative.draft])
+                trial = lineup.trial(server(profile, run.draft), lambda plain: server(plain, None))
+                with closing(trial.server):
+                    if outcome.name == BASELINE and not profile.speculative:
+                        run.report, baseline = measure.gate_baseline(build, trial, self.corpus)
+                        baselines |= {profile.features: baseline} if baseline else {}
+                    else:
+                        nearest = baselines.get(profile.features) or next(iter(baselines.values()), None)
+                        run.report = measure.gate(build, trial, nearest)
+                    if run.passed and build.recipe.gate.depth != "static":
+                        run.speed = measure.benchmark(build, trial.server)
+            if number == 0 and not run.passed:
+                break  # the other profiles would only fail the same way

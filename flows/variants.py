@@ -1,0 +1,82 @@
+"""The order of steps for each kind of variant. A failure ends that variant, and no other."""
+
+from dataclasses import replace
+
+from quantship.errors import UnsupportedError
+from quantship.flows.serving import Serving
+from quantship.gate.coverage import limit_bits
+from quantship.gate.report import NotRun
+from quantship.manifest.outcome import Outcome
+from quantship.profile.profile import EngineName
+from quantship.store.step import StoredFile
+from quantship.tasks import checkpoints, gguf, results
+from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.modelopt.contents import read_export_contents
+from quantship.variant.modelopt.export import Export
+from quantship.variant.modelopt.quantize import calibration_facts
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4, NVFP4_GGUF
+
+
+def baseline(serving: Serving, bf16: Artifact | None) -> Outcome:
+    outcome = Outcome(BASELINE, bf16)
+    with results.sparing_the_others(outcome):
+        if bf16:
+            outcome.artifact = parts = gguf.split(serving.build, bf16)
+            serving.in_llama_cpp(outcome, parts)
+        if serving.build.request.engines.vllm_baseline:
+            serving.in_vllm(outcome, serving.checkpoint)
+    return outcome
+
+
+def variant(serving: Serving, name: str, first: Outcome, bf16: Artifact | None, imatrix: StoredFile | None) -> Outcome:
+    outcome = Outcome(name)
+    in_vllm = name in CHECKPOINT_VARIANTS and serving.build.request.engines.vllm_baseline
+    engine: EngineName = "vllm" if in_vllm else "llama.cpp"
+    if not serving.baselines[engine]:
+        outcome.not_built_because = f"The {BASELINE} baseline did not pass{' in vLLM' if in_vllm else ''}."
+        outcome.error = first.unsupported_by(engine)
+        return outcome
+    with results.sparing_the_others(outcome):
+        if name in CHECKPOINT_VARIANTS:
+            _checkpoint(serving, outcome)
+        elif bf16 and name == NVFP4_GGUF:
+            _repacked(serving, outcome, bf16)
+        elif bf16:
+            outcome.artifact = parts = gguf.split(serving.build, gguf.quantize(serving.build, bf16, name, imatrix))
+            serving.in_llama_cpp(outcome, parts)
+    return outcome
+
+
+def _checkpoint(serving: Serving, outcome: Outcome) -> None:
+    build = serving.build
+    outcome.artifact = export = checkpoints.quantize(build, serving.checkpoint, serving.corpus, outcome.name)
+    if not _audited(serving, outcome, export):
+        return
+    scheme = read_export_contents(export).scheme
+    if build.request.engines.vllm:
+        serving.in_vllm(outcome, export, limit_bits(scheme, with_activations=True))
+    # Beside vLLM too, as it puts the weights on the scale of the GGUFs.
+    if serving.baselines["llama.cpp"]:
+        try:
+            repack = checkpoints.repack(build, export)
+        except UnsupportedError as error:
+            if not build.request.engines.vllm:
+                raise
+            outcome.not_run.append(NotRun(check="repack", reason=error.cause))
+        else:
+            serving.in_llama_cpp(outcome, repack, limit_bits(scheme, with_activations=False), "first")
+
+
+def _repacked(serving: Serving, outcome: Outcome, bf16: Artifact) -> None:
+    build = serving.build
+    export = checkpoints.quantize(build, serving.checkpoint, serving.corpus, NVFP4)
+    if _audited(serving, outcome, export):
+        repack = replace(checkpoints.repack(build, export), projector=bf16.projector)
+        outcome.artifact = parts = gguf.split(build, repack)
+        serving.in_llama_cpp(outcome, parts, limit_bits(read_export_contents(export).scheme, with_activations=False))
+
+
+def _audited(serving: Serving, outcome: Outcome, export: Export) -> bool:
+    outcome.quantization = calibration_facts(export)
+    outcome.findings += checkpoints.audit(serving.build, export, serving.checkpoint)
+    return not outcome.is_rejected

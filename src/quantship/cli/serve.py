@@ -1,0 +1,47 @@
+"""`quantship serve`."""
+
+import shlex
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from quantship import progress
+from quantship.cli.terminal import make_console, showing_progress
+from quantship.engine.launch import Address, require_free, started
+from quantship.engine.released import released_server
+from quantship.errors import BadArtifactError, ToolError
+from quantship.locations import home_folder
+from quantship.manifest.released import find_released
+from quantship.process import Job, describe_exit
+from quantship.profile.profile import EngineName
+from quantship.recipe.load import load_recipe
+from quantship.store.store import Store
+
+
+def run(
+    artifact: Path, profile: str | None, engine: EngineName | None, recipe: str | None, host: str, port: int
+) -> None:
+    home, console = home_folder(), make_console(stderr=True)
+    released = find_released(artifact)
+    require_free(host, port)
+    address = Address(host, port, f"{released.manifest.source.name}-{released.entry.name}")
+    log = home / "logs" / "serve" / f"{address.model_name.replace('/', '-')}-{port}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.write_bytes(b"")
+    with ExitStack() as stack:
+        with showing_progress():
+            server = released_server(Store(home), released, profile, engine, load_recipe(recipe) if recipe else None)
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quantship-serve-")))
+            launch = stack.enter_context(server.launch(address, scratch, None))
+            settings = [f"{name}={value}" for name, value in server.profile.env.items()]
+            progress.note(shlex.join([*settings, *map(str, launch.command)]))
+            with progress.activity(f"start {launch.program}", f"profile {server.profile.name}") as activity:
+                job = Job(scratch, log, activity)
+                try:
+                    running = stack.enter_context(started(job, launch))
+                except BadArtifactError as error:
+                    raise ToolError(error.message, f"The whole output is in {log}") from error
+        print(f"{address.url}/v1", flush=True)
+        console.print(f"Serving {address.model_name}. Its log is {log}. Press Ctrl-C to stop.", style="dim")
+        with suppress(KeyboardInterrupt):
+            raise job.failure(describe_exit(launch.program, running.process.wait()))

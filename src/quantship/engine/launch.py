@@ -1,0 +1,133 @@
+"""Starts an OpenAI-compatible server, waits until it is ready, notices its death or a hang, and stops all of it."""
+
+import socket
+import subprocess
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import httpx
+import psutil
+
+from quantship.engine.client import Client
+from quantship.errors import InputError
+from quantship.process import LOOPBACK, Command, Job, describe_exit
+
+ALL_INTERFACES = "0.0.0.0"
+# Some revisions close a connection after a stream without saying so.
+_NO_REUSE = httpx.Limits(max_keepalive_connections=0)
+_EXIT_SECONDS = 5
+_HEALTH_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    model_name: str
+
+    @property
+    def url(self) -> str:
+        host = LOOPBACK if self.host == ALL_INTERFACES else self.host
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+
+def private_address() -> Address:
+    """The name tells our server from another that took the port first."""
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        return Address(LOOPBACK, probe.getsockname()[1], f"quantship-{uuid.uuid4().hex[:8]}")
+
+
+def require_free(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise InputError(f"Port {port} cannot be used: {error.strerror}.", "Choose another with --port.") from error
+
+
+@dataclass(frozen=True)
+class Launch:
+    program: str
+    command: Command
+    env: Mapping[str, str]
+    address: Address
+    timeout_s: float
+    timeout_key: str
+    explain: Callable[[Job, int], Exception]
+    """Why it stopped before it was ready, from its log and its exit status."""
+    api_key: str | None = None
+
+
+@dataclass(frozen=True)
+class Running:
+    job: Job
+    launch: Launch
+    process: "subprocess.Popen[bytes]"
+    http: httpx.Client
+
+    @contextmanager
+    def watched(self) -> Iterator[Client]:
+        """A server that hangs or dies is a failure of the tool, never a finding against the file."""
+        launch = self.launch
+        try:
+            yield Client(self.http, launch.address.model_name)
+        except httpx.TimeoutException as error:
+            cause = f"{launch.program} gave no answer in {launch.timeout_s:g} s ({launch.timeout_key})."
+            raise self.job.failure(cause) from error
+        except httpx.TransportError as error:
+            raise self._lost(f"{launch.program} broke off an answer: {error}") from error
+        # vLLM's front end outlives its engine for a moment, and answers with errors.
+        if not self.is_ready():
+            raise self._lost(f"The engine of {launch.program} died while it was answering.")
+
+    def is_ready(self) -> bool:
+        try:
+            is_healthy = self.http.get("/health", timeout=_HEALTH_SECONDS).is_success
+            return is_healthy and self.launch.address.model_name in self.http.get("/v1/models").text
+        except httpx.TransportError:
+            return False
+
+    def _lost(self, cause: str) -> Exception:
+        with suppress(subprocess.TimeoutExpired):
+            if status := self.process.wait(_EXIT_SECONDS):
+                cause = describe_exit(self.launch.program, status)
+        return self.job.failure(cause)
+
+
+@contextmanager
+def started(job: Job, launch: Launch) -> Iterator[Running]:
+    # Workers are noted while their parent lives. Once it is dead nothing leads to them, and they hold the GPU.
+    workers: set[psutil.Process] = set()
+    headers = {"Authorization": f"Bearer {launch.api_key}"} if launch.api_key else {}
+    try:
+        with (
+            job.start(launch.program, launch.command, env=launch.env) as process,
+            httpx.Client(
+                base_url=launch.address.url,
+                timeout=launch.timeout_s,
+                limits=_NO_REUSE,
+                headers=headers,
+                trust_env=False,
+            ) as http,
+        ):
+            running, deadline = Running(job, launch, process, http), time.monotonic() + launch.timeout_s
+            while True:
+                is_ready = running.is_ready()
+                with suppress(psutil.NoSuchProcess):
+                    workers.update(psutil.Process(process.pid).children(recursive=True))
+                if (status := process.poll()) is not None:
+                    raise launch.explain(job, status)
+                if is_ready:
+                    break
+                if time.monotonic() > deadline:
+                    cause = f"{launch.program} was not ready after {launch.timeout_s:g} s ({launch.timeout_key})."
+                    raise job.failure(cause)
+                time.sleep(0.1)
+            yield running
+    finally:
+        for worker in workers:
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
+        psutil.wait_procs(workers, _EXIT_SECONDS)

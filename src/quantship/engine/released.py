@@ -1,0 +1,123 @@
+"""Rebuilds the server that a released variant passed with.
+
+The manifest gives the flags and the vLLM release. A command, an image or a fork comes from a recipe only.
+"""
+
+import re
+
+from quantship import progress
+from quantship.engine.llama_server import LlamaServer
+from quantship.engine.server import Server
+from quantship.engine.vllm_server import VllmServer
+from quantship.errors import InputError, did_you_mean
+from quantship.manifest.model import RunEntry, SourceEntry
+from quantship.manifest.released import Released
+from quantship.profile.profile import EngineName, Profile, profiles_for
+from quantship.recipe.model import Recipe
+from quantship.recipe.vllm import VERSION_PATTERN, VllmOrigin
+from quantship.source.checkpoint import Checkpoint, obtain
+from quantship.source.source import resolve_source
+from quantship.store.store import Store
+from quantship.target.catalog import target_of
+from quantship.target.machine import this_machine
+from quantship.toolchains.llama_cpp import ensure_llama_cpp
+from quantship.toolchains.vllm import ensure_vllm
+from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.gguf.draft import convert_draft, needs_its_target
+from quantship.variant.modelopt.export import Export
+from quantship.variant.modelopt.repack import repack
+
+_GIVE_THE_RECIPE = "Give the release's recipe with --recipe."
+
+
+def choose_run(released: Released, profile: str | None, engine: EngineName | None, can_run_vllm: bool) -> RunEntry:
+    entry, manifest = released.entry, released.manifest
+    # A manifest from before profiles has passed with the one that there was.
+    version = manifest.tools.get("llama.cpp", "unknown")
+    only = RunEntry(
+        engine="llama.cpp",
+        engine_version=version,
+        target=manifest.target,
+        profile=Profile(),
+        verdict="pass",
+        status="passed",
+    )
+    passed = [run for run in entry.runs or (only,) if run.verdict == "pass"]
+    matching = [run for run in passed if engine in (None, run.engine) and profile in (None, run.profile.name)]
+    if not matching:
+        wanted = " ".join(filter(None, (engine and f"in {engine}", profile and f"with the profile {profile}")))
+        choices = ", ".join(f"{run.profile.name} in {run.engine}" for run in passed)
+        hint = did_you_mean(profile or "", {run.profile.name for run in passed} - {profile or ""})
+        raise InputError(f"{entry.name} has not passed {wanted}.", f"{hint}What passed: {choices}.")
+    if runnable := [run for run in matching if run.engine != "vllm" or can_run_vllm]:
+        return runnable[0]
+    raise InputError(
+        f"{entry.name} passed in vLLM, whose releases cannot serve without a GPU.",
+        "Run this on a machine with one, or give a recipe that has vllm.command.",
+    )
+
+
+def released_server(
+    store: Store, released: Released, profile_name: str | None, engine: EngineName | None, own: Recipe | None
+) -> Server:
+    recipe, target = own or Recipe(), target_of(this_machine())
+    origin = recipe.vllm.origin_for(target)
+    run = choose_run(released, profile_name, engine, bool(this_machine().gpus) or origin.is_own)
+    weights = released.verified(store.home)
+    profile = _profile(run, released.entry.name, own)
+    draft = _obtain(store, run.draft, profile.speculative.draft, recipe) if run.draft and profile.speculative else None
+    if released.entry.clearance == "none":
+        progress.note("It was gated at the static depth: it has loaded, and has answered nothing.")
+    if run.engine == "vllm" and isinstance(weights, Export):
+        if origin == VllmOrigin() and re.match(VERSION_PATTERN, public := run.engine_version.partition("+")[0]):
+            origin = VllmOrigin(version=public)
+        vllm = ensure_vllm(origin, recipe.vllm.container_runtime)
+        _note_differences(run, vllm.version, target)
+        return VllmServer(vllm, weights, recipe, profile, draft)
+    llama, allow_code = ensure_llama_cpp(recipe.llama_cpp), recipe.source.allow_code
+    _note_differences(run, llama.commit or "unknown", llama.target)
+    if not isinstance(weights, Artifact):
+        progress.note(f"{weights.variant} is served as llama.cpp's repack, which is what passed here.")
+        weights = repack(store, llama, weights, allow_code)
+    converted = None
+    if draft:
+        source = _obtain(store, released.manifest.source, None, recipe) if needs_its_target(profile) else None
+        converted = convert_draft(store, llama, draft, source, allow_code)
+    return LlamaServer(llama, weights, profile, converted)
+
+
+def _profile(run: RunEntry, variant: str, own: Recipe | None) -> Profile:
+    """The recipe's, where it is the same: the manifest's has lost its local folders."""
+    if own:
+        serving = own.serve.vllm if run.engine == "vllm" else own.serve.llama_cpp
+        if same := [
+            profile for profile in profiles_for(serving, variant, run.target) if profile.public() == run.profile
+        ]:
+            return same[0]
+        progress.note(f"The recipe's profile {run.profile.name} is not the one that passed; the manifest's is used.")
+    if run.names_local_files:
+        raise InputError(
+            f"The profile {run.profile.name} names local files, which a manifest cannot.", _GIVE_THE_RECIPE
+        )
+    return run.profile
+
+
+def _obtain(store: Store, pinned: SourceEntry, local: str | None, recipe: Recipe) -> Checkpoint:
+    if not pinned.repo and not local:
+        raise InputError(
+            f"The draft takes the tokenizer of {pinned.name}, which was a local folder.",
+            "Serve another profile, or release from a Hub repo.",
+        )
+    name = f"{pinned.repo}@{pinned.commit}" if pinned.repo else str(local)
+    checkpoint = obtain(store, resolve_source(name, recipe.source))
+    expected = {file.path: file.sha256 for file in pinned.files}
+    if any(checkpoint.sha256[file] != expected.get(file) for file in checkpoint.source.weights):
+        raise InputError(f"{name} has changed since the gate.", "Restore it, or run the release again.")
+    return checkpoint
+
+
+def _note_differences(run: RunEntry, version: str, target: str) -> None:
+    if version != run.engine_version:
+        progress.note(f"It passed in {run.engine} {run.engine_version}, and this is {version}. {_GIVE_THE_RECIPE}")
+    if target != run.target:
+        progress.note(f"It passed on {run.target}, with the flags for that; this machine is {target}.")

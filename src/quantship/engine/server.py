@@ -1,0 +1,78 @@
+"""One variant on one engine with one profile: all that the gate and the benchmark know of an engine."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from quantship.engine.client import Client
+from quantship.engine.launch import Address, Launch
+from quantship.process import Job
+from quantship.profile.profile import EngineName, Profile
+from quantship.recipe.serve import DEFAULT_PROFILE
+from quantship.store.step import Step
+
+
+@dataclass(frozen=True)
+class Traits:
+    context_tokens: int | None
+    is_chat: bool
+    can_see: bool
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a measurement asks of a server. A profile's own flags win over it."""
+
+    context_tokens: int
+    pictures: bool = False
+
+
+class Server(ABC):
+    engine: ClassVar[EngineName]
+
+    def __init__(self, model: str, variant: str, profile: Profile, target: str) -> None:
+        self.model = model
+        self.variant = variant
+        self.profile = profile
+        self.target = target
+
+    @abstractmethod
+    def traits(self) -> Traits:
+        """Raises BadArtifactError for a file that is not whole."""
+
+    @abstractmethod
+    def inputs(self) -> dict[str, object]:
+        """All that a measurement on this server depends on."""
+
+    @abstractmethod
+    def launch(self, address: Address, scratch: Path, needs: Needs | None) -> AbstractContextManager[Launch]:
+        """Without `needs` it is the command for people: the profile, and nothing of the gate's."""
+
+    @abstractmethod
+    def running(self, job: Job, needs: Needs) -> AbstractContextManager[Client]:
+        """Raises BadArtifactError where the engine refuses the file, and one of our errors for any other failure."""
+
+    @abstractmethod
+    def chat_tokens(self, client: Client, prompt: str) -> list[int]:
+        """A user's message as the engine puts it to the model."""
+
+    def kernels(self) -> tuple[str, ...]:
+        """What the running engine chose for the quantized layers."""
+        return ()
+
+    def close(self) -> None:  # noqa: B027
+        """For an engine that stays up between measurements."""
+
+    @property
+    def label(self) -> str:
+        return run_label(self.variant, self.engine, self.profile.name)
+
+    def step(self, kind: str, inputs: dict[str, object]) -> Step:
+        return Step(kind, self.model, self.label, self.inputs() | inputs)
+
+
+def run_label(variant: str, engine: EngineName, profile: str) -> str:
+    words = (variant, "" if engine == "llama.cpp" else engine, "" if profile == DEFAULT_PROFILE else profile)
+    return " ".join(filter(None, words))

@@ -1,0 +1,48 @@
+"""The profiles with which one variant is put to one engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from quantship.engine.server import Server
+from quantship.gate.gate import Trial
+from quantship.profile.profile import Profile, profiles_for, without_speculation
+from quantship.recipe.serve import EngineServing
+
+Scope = Literal["first", "plain", "all"]
+
+
+@dataclass(frozen=True)
+class Lineup:
+    variant: str
+    target: str
+    serving: EngineServing
+    scope: Scope
+    limit_bits: float | None = None
+
+    @property
+    def profiles(self) -> list[Profile]:
+        return select_profiles(self.serving, self.variant, self.target, self.scope)
+
+    def trial(self, server: Server, make_plain: Callable[[Profile], Server]) -> Trial:
+        plain = {profile.name: self._plain(profile) for profile in self.profiles if profile.speculative}
+        return Trial(
+            self.variant,
+            server,
+            self.limit_bits,
+            plain=make_plain(plain[server.profile.name]) if server.profile.speculative else None,
+            is_plain_of_another=server.profile in plain.values(),
+        )
+
+    def _plain(self, speculative: Profile) -> Profile:
+        """One of the lineup where it has the same flags, as its answers are stored already."""
+        plain = without_speculation(self.serving, speculative, self.variant, self.target)
+        return next((profile for profile in self.profiles if profile.inputs() == plain.inputs()), plain)
+
+
+def select_profiles(serving: EngineServing, variant: str, target: str, scope: Scope) -> list[Profile]:
+    """Those without speculation come first, since the others are held against them."""
+    profiles = sorted(profiles_for(serving, variant, target), key=lambda profile: profile.speculative is not None)
+    if scope == "first":
+        return profiles[:1]
+    return [profile for profile in profiles if scope == "all" or not profile.speculative]

@@ -1,0 +1,135 @@
+"""Speculation may change the speed and nothing else: greedy answers must be those without it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from quantship.engine.client import Client, RequestRefusedError
+from quantship.engine.server import Server
+from quantship.files import sha256_json
+from quantship.frozen import Frozen
+from quantship.gate.answers import Probe, chosen_probes, needs_of
+from quantship.gate.report import Finding
+from quantship.process import Job
+from quantship.recipe.model import GateSettings
+from quantship.store.store import Store
+
+# Checking several tokens at once takes other kernels, whose rounding moves a log probability by about this much.
+NEAR_TIE = 0.25
+_CANDIDATES = 5
+_VERSE = "The miller ground the wheat, the baker baked the bread, and the children carried it home."
+# Gives a drafter that only looks back something to propose.
+_ECHO = Probe(name="echo", ask=f"Repeat this sentence exactly: {_VERSE}", lead=f"{_VERSE} {_VERSE} The miller")
+_DRAFTED = re.compile(r"^vllm:spec_decode_num_draft_tokens_total\S* (\S+)$", re.MULTILINE)
+
+
+class Choice(Frozen):
+    token: str
+    candidates: dict[str, float]
+    """Log probabilities, by the tokens' text."""
+
+
+class GreedyAnswer(Frozen):
+    probe: str
+    text: str
+    choices: tuple[Choice, ...] = ()
+
+
+class Greedy(Frozen):
+    answers: tuple[GreedyAnswer, ...]
+    drafted_tokens: int | None = None
+    """None where the server does not say."""
+
+
+def collect_greedy(store: Store, server: Server, settings: GateSettings) -> Greedy:
+    """As raw completions, so that no parser stands between the tokens and the text."""
+    probes = [_ECHO, *(probe for probe in chosen_probes(settings) if not probe.temperature and not probe.image)]
+    is_chat = server.traits().is_chat
+    # Asking for log probabilities can turn speculation off.
+    options = {} if server.profile.speculative else {"logprobs": _CANDIDATES}
+    request = {"max_tokens": settings.answer_tokens, "temperature": 0, "repetition_penalty": 1, **options}
+
+    def run(job: Job) -> None:
+        responses = []
+        with server.running(job, needs_of(server, settings)) as client:
+            job.activity.total = len(probes)
+            try:
+                for probe in probes:
+                    prompt = server.chat_tokens(client, probe.ask) if is_chat else probe.lead
+                    responses.append(client.post("/v1/completions", request | {"prompt": prompt}))
+                    job.activity.advance()
+            except RequestRefusedError as error:
+                raise job.failure(f"The server failed a greedy request: {error}") from error
+            drafted = _drafted_tokens(client, responses)
+        answers = [_answer(probe, response["choices"][0]) for probe, response in zip(probes, responses, strict=True)]
+        (job.folder / "greedy.json").write_text(Greedy(answers=answers, drafted_tokens=drafted).model_dump_json())
+
+    inputs = {"probes": sha256_json([probe.model_dump() for probe in probes]), "request": request, "method": 1}
+    output = store.run(server.step("greedy", inputs), run)
+    return Greedy.model_validate_json(output.files["greedy.json"].path.read_bytes())
+
+
+def judge_speculation(speculative: Greedy, plain: Greedy, needs_no_model: bool) -> Iterator[Finding]:
+    """`needs_no_model` marks a drafter that only looks back, and may rightly find nothing."""
+    pairs = [(a, b) for a, b in zip(plain.answers, speculative.answers, strict=True) if a.text != b.text]
+    if faults := [(expected, found) for expected, found in pairs if not _is_near_tie(expected, found.text)]:
+        expected, found = faults[0]
+        same = _shared_length(expected.text, found.text)
+        message = (
+            f"{len(faults)} of {len(plain.answers)} greedy answers change with speculation, and not at a near-tie. "
+            f"After {expected.text[:same][-40:]!r}, the answer to {expected.probe} goes on "
+            f"{found.text[same:][:40]!r} in place of {expected.text[same:][:40]!r}."
+        )
+        yield Finding(check="speculation", severity="error", message=message)
+    elif pairs:
+        message = f"{len(pairs)} of {len(plain.answers)} greedy answers part from those without it, each at a near-tie."
+        yield Finding(check="speculation", severity="info", message=message)
+    if not speculative.drafted_tokens:
+        is_off = speculative.drafted_tokens == 0 and not needs_no_model
+        message = "The server reports no drafted token, so the matching answers show nothing of speculation."
+        yield Finding(check="speculation", severity="error" if is_off else "warning", message=message)
+
+
+def _is_near_tie(expected: GreedyAnswer, found: str) -> bool:
+    """Whether `found` leaves the expected answer for a token that was all but as likely."""
+    same = _shared_length(expected.text, found)
+    start = 0
+    for choice in expected.choices:
+        end = start + len(choice.token)
+        # Up to the first difference: the other path may have taken a longer or a shorter token just before it.
+        if start <= same <= end:
+            best, rest = max(choice.candidates.values()), found[start:]
+            for token, log_p in choice.candidates.items():
+                # A stop token leaves no text.
+                if (
+                    token != choice.token
+                    and best - log_p <= NEAR_TIE
+                    and (not rest or (token and rest.startswith(token)))
+                ):
+                    return True
+        start = end
+    return False
+
+
+def _shared_length(first: str, second: str) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def _answer(probe: Probe, choice: dict[str, Any]) -> GreedyAnswer:
+    logprobs = choice.get("logprobs") or {}
+    if "content" in logprobs:  # llama-server answers in the chat route's form
+        rows = [
+            (row["token"], {c["token"]: c["logprob"] for c in row["top_logprobs"][::-1]}) for row in logprobs["content"]
+        ]
+    else:
+        rows = list(zip(logprobs.get("tokens", ()), logprobs.get("top_logprobs", ()), strict=True))
+    choices = tuple(Choice(token=token, candidates=candidates) for token, candidates in rows if candidates)
+    return GreedyAnswer(probe=probe.name, text=choice["text"], choices=choices)
+
+
+def _drafted_tokens(client: Client, responses: Sequence[dict[str, Any]]) -> int | None:
+    if all("timings" in response for response in responses):
+        return sum(response["timings"].get("draft_n", 0) for response in responses)
+    counts = _DRAFTED.findall(client.http.get("/metrics").text)
+    return round(sum(map(float, counts))) if counts else None

@@ -1,0 +1,73 @@
+"""How far one variant got on one engine with one profile, and its entry in the manifest."""
+
+from dataclasses import dataclass
+
+from quantship.benchmark.speed import Speed
+from quantship.engine.server import run_label
+from quantship.errors import QuantshipError
+from quantship.gate.report import Finding, GateReport, NotRun
+from quantship.manifest.model import FileEntry, RunEntry, SourceEntry
+from quantship.profile.profile import EngineName, Profile
+from quantship.source.checkpoint import Checkpoint
+from quantship.source.hub import HubRepo
+
+NOT_REACHED = GateReport(findings=(), not_run=(NotRun(check="gate", reason="It was not reached."),))
+NOT_TIMED = NotRun(check="benchmark", reason="Only a file that passes every step at the standard depth is timed.")
+
+
+@dataclass
+class Run:
+    """Filled in as the steps finish, so that a crash keeps what came before it."""
+
+    variant: str
+    engine: EngineName
+    engine_version: str
+    target: str
+    profile: Profile
+    draft: Checkpoint | None = None
+    report: GateReport | None = None
+    speed: Speed | None = None
+    error: QuantshipError | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.report is not None and self.report.passed and self.error is None
+
+    @property
+    def is_rejected(self) -> bool:
+        return self.report is not None and not self.report.passed
+
+    @property
+    def transcripts(self) -> str | None:
+        name = run_label(self.variant, self.engine, self.profile.name).replace(" ", "-")
+        return f"transcripts/{name}.jsonl" if self.report and self.report.answers else None
+
+    def entry(self) -> RunEntry:
+        report = self.report or NOT_REACHED
+        crash = [Finding(check="build", severity="error", message=self.error.cause)] if self.error else []
+        return RunEntry(
+            engine=self.engine,
+            engine_version=self.engine_version,
+            target=self.target,
+            profile=self.profile.public(),
+            names_local_files=self.profile.public() != self.profile,
+            draft=source_entry(self.draft) if self.draft else None,
+            verdict="pass" if self.passed else "fail",
+            status="passed" if self.passed else "error" if self.error else "rejected",
+            findings=(*report.findings, *crash),
+            not_run=(*report.not_run, *(() if self.speed else (NOT_TIMED,))),
+            kernels=report.kernels,
+            fidelity=report.fidelity,
+            limits=report.limits,
+            speed=self.speed,
+            transcripts=self.transcripts,
+        )
+
+
+def source_entry(checkpoint: Checkpoint) -> SourceEntry:
+    source = checkpoint.source
+    repo = source.location if isinstance(source.location, HubRepo) else None
+    files = (FileEntry(path=name, size_bytes=source.files[name], sha256=sha) for name, sha in checkpoint.sha256.items())
+    return SourceEntry(
+        name=source.name, repo=repo.id if repo else None, commit=repo.commit if repo else None, files=tuple(files)
+    )

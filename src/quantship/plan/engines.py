@@ -1,0 +1,46 @@
+"""Which engines a release uses on this machine."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from quantship.errors import InputError
+from quantship.recipe.model import Recipe
+from quantship.source.source import Source
+from quantship.target.catalog import target_of
+from quantship.target.machine import Machine
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS
+
+_ROOM_FOR_WEIGHTS = 0.8  # of the GPUs' memory; the rest is for activations and the KV cache
+
+
+@dataclass(frozen=True)
+class Engines:
+    target: str
+    llama_cpp: bool
+    vllm: bool
+    vllm_baseline: bool
+    """Whether vLLM serves the source too."""
+
+
+def choose_engines(recipe: Recipe, variants: Collection[str], source: Source, machine: Machine) -> Engines:
+    target, settings = target_of(machine), recipe.vllm
+    checkpoints = [name for name in variants if name in CHECKPOINT_VARIANTS]
+    can_run = bool(machine.gpus) or settings.origin_for(target).is_own
+    if settings.use == "always":
+        vllm = bool(checkpoints) or BASELINE in variants
+    else:
+        vllm = settings.use == "auto" and can_run and bool(checkpoints)
+    if vllm and not can_run:
+        raise InputError(
+            "The recipe says to use vLLM always, and its releases cannot serve without a GPU.",
+            "Run on a machine with one, give a CPU build as vllm.command, or set vllm.use to auto.",
+        )
+    baseline = vllm and (settings.baseline == "always" or (settings.baseline == "auto" and _fits(source, machine)))
+    has_ggufs = any(name != BASELINE and name not in checkpoints for name in variants)
+    # Without a baseline in vLLM, fidelity comes from the repack.
+    return Engines(target, has_ggufs or not checkpoints or not baseline, vllm, baseline)
+
+
+def _fits(source: Source, machine: Machine) -> bool:
+    memory = sum(gpu.memory_bytes or machine.memory_bytes for gpu in machine.gpus) or machine.memory_bytes
+    return sum(source.files[name] for name in source.weights) <= _ROOM_FOR_WEIGHTS * memory

@@ -1,0 +1,152 @@
+"""How vLLM is started and stopped, and how its failures are told apart, with a script in its place."""
+
+import json
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from quantship.engine import launch
+from quantship.engine.server import Needs
+from quantship.engine.vllm_log import kernels_in
+from quantship.engine.vllm_server import VllmServer
+from quantship.errors import BadArtifactError, InputError, ToolError, UnsupportedError
+from quantship.gate.answers import collect_answers
+from quantship.gate.load import check_load
+from quantship.profile.profile import Profile, Speculative
+from quantship.recipe.model import GateSettings, Recipe
+from quantship.recipe.vllm import VllmOrigin
+from quantship.source.checkpoint import obtain
+from quantship.source.source import resolve_source
+from quantship.toolchains.vllm import Vllm
+from tests.support.files import checkpoint_files, write_files
+
+SCRIPTED = Path(__file__).parents[1] / "support" / "scripted_vllm.py"
+WORKER = "(EngineCore pid=7) ERROR 12-25 10:00:00 [core.py:1] "
+LAST_LINE = "\nRuntimeError: Engine core initialization failed. See root cause above."
+ONE_PROBE = GateSettings(probes="capital")
+
+
+@pytest.fixture
+def scripted(tmp_path, store, monkeypatch):
+    monkeypatch.setattr(launch, "_EXIT_SECONDS", 0.2)
+    folder = write_files(tmp_path / "model", checkpoint_files(auto_map={"AutoModel": "own.Model"}) | {"own.py": b""})
+    checkpoint = obtain(store, resolve_source(str(folder), Recipe().source))
+    vllm = Vllm(VllmOrigin(command=(sys.executable, "-S", str(SCRIPTED))), "0.35.0", "key")
+    record = tmp_path / "starts.jsonl"
+
+    def make(profile=None, timeout_s=60, draft=False, **script):
+        monkeypatch.setenv("SCRIPT", json.dumps({"record": str(record), **script}))
+        recipe = Recipe(vllm={"timeout_s": timeout_s})
+        return VllmServer(vllm, checkpoint, recipe, profile or Profile(), checkpoint if draft else None)
+
+    make.starts = lambda: [json.loads(line) for line in record.read_text().splitlines()]
+    yield make
+    pids = [pid for start in make.starts() for pid in start["pids"]]
+    assert [pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"] == []
+
+
+@pytest.mark.parametrize(
+    ("log", "error", "advice"),
+    [
+        ("vllm: error: unrecognized arguments: --mamba-cache-mode align", InputError, "(?s)mamba-cache-mode.*lint"),
+        (
+            "ValidationError: 1 validation error for ModelConfig\n"
+            "  Value error, Model architectures ['NewForCausalLM'] are not supported for now. Supported: ...",
+            UnsupportedError,
+            "(?s)architecture NewForCausalLM.*vllm.version",
+        ),
+        ("RuntimeError: Failed to infer device type, please set ...", ToolError, "finds no GPU"),
+        (
+            f"{WORKER}ValueError: Free memory on device (3/80 GiB) is less than desired GPU memory utilization",
+            ToolError,
+            "(?s)3/80 GiB.*--gpu-memory-utilization",
+        ),
+        (f"{WORKER}ValueError: 9 GiB is needed, which is larger than the available KV cache", ToolError, "-model-len"),
+        (f"{WORKER}torch.OutOfMemoryError: CUDA out of memory.", ToolError, "--tensor-parallel-size"),
+        (
+            f"{WORKER}ValueError: Following weights were not initialized from checkpoint: x",
+            BadArtifactError,
+            "not init",
+        ),
+        (f"Traceback (most recent call last):\n{WORKER}KeyError: 'odd'" + "\nframe" * 99, ToolError, "KeyError: 'odd'"),
+    ],
+    ids=["flag", "architecture", "no GPU", "busy GPU", "KV cache", "memory", "weights", "other"],
+)
+def test_a_failed_start_gives_the_cause_and_a_next_step(scripted, store, log, error, advice):
+    with pytest.raises(error, match=advice) as raised:
+        check_load(store, scripted(log=log + LAST_LINE, exit=1), ONE_PROBE)
+    assert raised.type is error
+
+
+def test_the_workers_of_a_dead_server_are_stopped(scripted, store):
+    with pytest.raises(ToolError, match="exit status 1"):
+        check_load(store, scripted(exit=1, after_s=1), ONE_PROBE)
+
+
+def test_a_start_that_hangs_is_given_up(scripted, store):
+    with pytest.raises(ToolError, match=r"not ready after 1 s \(vllm.timeout_s\)"):
+        check_load(store, scripted(timeout_s=1, exit=0, after_s=600), ONE_PROBE)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "timeout_s"),
+    [("die", "SIGKILL", 60), ("hang", "gave no answer", 2), ("lose the engine", "died while", 60)],
+)
+def test_a_server_that_fails_in_mid_answer_is_no_finding_and_is_not_stored(scripted, store, fault, message, timeout_s):
+    with pytest.raises(ToolError, match=message):
+        collect_answers(store, scripted(on_request=fault, timeout_s=timeout_s), ONE_PROBE)
+    assert not list(store.home.rglob("answers.json"))
+
+
+def test_one_start_serves_every_measurement_and_a_rerun_needs_none(scripted, store):
+    for _ in range(2):
+        with closing(scripted(log="DEBUG Using MarlinNvFp4LinearKernel for NVFP4 GEMM")) as server:
+            assert check_load(store, server, ONE_PROBE) == ("MarlinNvFp4LinearKernel",)
+            assert collect_answers(store, server, ONE_PROBE)[0].text == "Hello"
+    assert len(scripted.starts()) == 1
+
+
+def test_it_gets_the_profile_a_loopback_port_and_none_of_the_sources_code(scripted, store, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    speculative = Speculative(mode="small", method="draft_model", tokens=4, draft="owner/draft@v1")
+    profile = Profile(args=("--host", "0.0.0.0", "--enforce-eager"), env={"VLLM_X": "1"}, speculative=speculative)
+    with closing(scripted(profile, draft=True)) as server:
+        check_load(store, server, ONE_PROBE)
+        ((_, folder, *flags), env) = (scripted.starts()[0][key] for key in ("argv", "env"))
+        assert sorted(path.name for path in Path(folder).iterdir()) == sorted(checkpoint_files())
+        config = json.loads(flags[flags.index("--speculative-config") + 1])
+        assert Path(config.pop("model"), "model.safetensors").is_file()
+    assert config == {"method": "draft_model", "num_speculative_tokens": 4}
+    assert flags[:3] == list(profile.args)
+    assert flags[-4:-2] == ["--host", "127.0.0.1"]
+    assert (env["VLLM_X"], env["HF_HUB_OFFLINE"], env.get("HF_TOKEN")) == ("1", "1", None)
+
+
+def test_the_command_for_people_has_nothing_of_the_gates(scripted, store, tmp_path):
+    server, address = scripted(), launch.Address("127.0.0.1", 8000, "name")
+    with closing(server):
+        check_load(store, server, ONE_PROBE)
+    with server.launch(address, tmp_path, None) as people, server.launch(address, tmp_path, Needs(8)) as gate:
+        assert people.command[5:] == ["--served-model-name", "name", "--host", "127.0.0.1", "--port", "8000"]
+        assert gate.env.keys() - people.env.keys() >= {"VLLM_LOGGING_CONFIG_PATH"}
+
+
+def test_kernels_are_read_in_the_words_of_several_releases():
+    log = (
+        "Using FlashInferCutlassNvFp4LinearKernel for NVFP4 GEMM\n"
+        "Using NvFp4LinearBackend.EMULATION for NVFP4 GEMM\n"
+        "Using 'MARLIN' NvFp4 MoE backend out of potential backends: ['FLASHINFER_TRTLLM', 'MARLIN'].\n"
+        "Using FLASHINFER_TRTLLM NvFp4 MoE backend.\n"
+        "Selected CutlassFP8ScaledMMLinearKernel for ModelOptFp8LinearMethod\n"
+        "Using FLASH_ATTN attention backend\n"
+    )
+    assert kernels_in(log) == (
+        "CutlassFP8ScaledMMLinearKernel",
+        "EMULATION",
+        "FLASHINFER_TRTLLM (experts)",
+        "FlashInferCutlassNvFp4LinearKernel",
+        "MARLIN (experts)",
+    )

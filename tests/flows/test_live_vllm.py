@@ -1,0 +1,84 @@
+"""The real gate and benchmark on a live vLLM, for the BF16 source and its NVFP4 export."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from tests.conftest import shared_with_the_user
+from tests.support.releases import SMOLLM, Session, chat
+
+pytestmark = [pytest.mark.real, pytest.mark.live_vllm]
+RIG = Path(__file__).parents[2] / "infra" / "vllm_rig" / "build.py"
+FLAGS = "--enforce-eager --dtype float32 --max-model-len 1024 --max-num-seqs 2"
+
+
+@pytest.fixture(scope="module")
+def recipe(users_toolchains):
+    def build():
+        return subprocess.run([sys.executable, RIG], stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+    return {
+        "calibration": {"tokens": 2048},
+        "evaluation": {"positions": 510},
+        "gate": {"probes": ["capital", "sky", "story"], "answer_tokens": 8},
+        "benchmark": {"prompt_tokens": 16, "output_tokens": 8, "repeats": 2},
+        "vllm": {"command": [shared_with_the_user(users_toolchains, build)]},
+        "serve": {"vllm": {"args": FLAGS}},
+    }
+
+
+@pytest.fixture(scope="module")
+def home(modelopt, tmp_path_factory):
+    return Session(tmp_path_factory.mktemp("live home"))
+
+
+@pytest.fixture(scope="module")
+def release(home, recipe):
+    result = home.release(SMOLLM, "--quant", "NVFP4", recipe=recipe)
+    assert result.status == 0, result.stderr
+    return result
+
+
+def test_both_are_talked_to_and_timed_in_vllm_alone(release):
+    assert list(release.variants) == ["BF16", "NVFP4"]
+    assert "llama.cpp" not in release.document["tools"]
+    for variant in release.variants.values():
+        assert [(run["engine"], run["engine_version"][:6]) for run in variant["runs"]] == [("vllm", "0.16.0")]
+        answers = map(json.loads, (release.folder / variant["transcripts"]).read_text().splitlines())
+        assert "Paris" in next(answer["text"] for answer in answers if answer["probe"] == "capital")
+        assert variant["speed"]["decode_tokens_per_s"] > 0
+
+
+def test_fidelity_is_labelled_as_a_top_k_estimate(release, home):
+    fidelity = release.variants["NVFP4"]["fidelity"]
+    assert (fidelity["method"], fidelity["positions"]) == ("top-k estimate", 510)
+    assert fidelity["kld"] > 0.05
+    assert f"~{fidelity['kld']:.4f}" in release.stderr
+    client = MlflowClient(f"sqlite:///{home.home / 'mlflow.db'}")
+    experiment = client.get_run(release.document["mlflow_run_id"]).info.experiment_id
+    (run,) = client.search_runs([experiment], "params.variant = 'NVFP4'")
+    assert (run.data.metrics["quality/top_k_kld"], "quality/kld" in run.data.metrics) == (fidelity["kld"], False)
+
+
+def test_the_kernel_is_recorded_and_an_emulation_verifies_no_w4a4(release):
+    nvfp4 = release.variants["NVFP4"]
+    assert nvfp4["runs"][0]["kernels"] == ["EMULATION"]
+    assert (nvfp4["clearance"], nvfp4["w4a4_verified"]) == ("public", False)
+
+
+def test_serve_runs_the_released_folder_with_its_profile(release, home):
+    with home.serving(release.folder, "--recipe", home.home / "recipe.yaml") as http:
+        assert http.get("/models").json()["data"][0]["max_model_len"] == 1024
+        assert "Paris" in chat(http, "What is the capital of France?", 8)["choices"][0]["message"]["content"]
+
+
+def test_a_release_lints_before_it_downloads(recipe, tmp_path):
+    result = Session(tmp_path).release(
+        SMOLLM, "--quant", "NVFP4", recipe=recipe | {"serve": {"vllm": {"args": "--enforce-eagre"}}}
+    )
+    assert (result.status, "--enforce-eager" in result.stderr) == (1, True)
+    assert not (tmp_path / "store" / "download").exists()

@@ -1,0 +1,41 @@
+import pytest
+
+from quantship.gate.speculation import Choice, Greedy, GreedyAnswer, judge_speculation
+
+STEPS = [
+    {"The": -0.1, "A": -3.0},
+    {" cat": -1.0, " dog": -1.1, " cow": -4.0, " cattle": -1.2},
+    {" sat": -0.1, " ran": -3.0, "": -5.0},
+    {" down": -0.7, "": -0.8},
+]
+CHOICES = [Choice(token=next(iter(step)), candidates=step) for step in STEPS]
+PLAIN = Greedy(answers=[GreedyAnswer(probe="pet", text="The cat sat down", choices=CHOICES)])
+
+
+def severities(text, drafted=9, needs_no_model=False):
+    found = Greedy(answers=[GreedyAnswer(probe="pet", text=text)], drafted_tokens=drafted)
+    return [finding.severity for finding in judge_speculation(found, PLAIN, needs_no_model)]
+
+
+def test_equal_answers_give_no_finding():
+    assert severities("The cat sat down") == []
+
+
+@pytest.mark.parametrize("text", ["The dog barked", "The cattle grazed", "The cat sat"])
+def test_an_answer_may_part_at_a_near_tie(text):
+    assert severities(text) == ["info"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["A cat sat down", "The cow sat down", "The fox sat down", "The cat ran", "The cat", "", "The cat sat down!"],
+)
+def test_any_other_change_is_an_error(text):
+    assert severities(text) == ["error"]
+
+
+@pytest.mark.parametrize(
+    ("drafted", "needs_no_model", "severity"), [(0, False, "error"), (0, True, "warning"), (None, False, "warning")]
+)
+def test_speculation_that_never_happened_does_not_pass_in_silence(drafted, needs_no_model, severity):
+    assert severities("The cat sat down", drafted, needs_no_model) == [severity]

@@ -1,0 +1,89 @@
+"""What a variant's runs add up to. The GPUs are stand-ins."""
+
+import json
+
+import pytest
+
+from quantship.errors import ToolError
+from quantship.gate.report import Finding, GateReport
+from quantship.manifest.outcome import Outcome
+from quantship.manifest.run import Run
+from quantship.profile.profile import Profile
+from quantship.recipe.model import Recipe
+from quantship.target.machine import Gpu, this_machine
+from quantship.variant.modelopt.export import Export
+from tests.support.files import as_artifact, write_files
+
+LOOP = Finding(check="loop", severity="error", message="It loops.")
+CUTLASS = "CutlassNvFp4LinearKernel"
+
+
+def run(engine="vllm", findings=(), kernels=(), error=None, **profile):
+    report = None if error else GateReport(findings=findings, kernels=kernels)
+    return Run("NVFP4", engine, "1", "b200", Profile(**profile), report=report, error=error)
+
+
+@pytest.fixture
+def entry(tmp_path):
+    header = json.dumps({"model.layers.0.mlp.up_proj.weight": {"dtype": "U8", "shape": [1, 8], "data_offsets": [0, 8]}})
+    files = {
+        "config.json": json.dumps({"quantization_config": {"quant_algo": "NVFP4"}}).encode(),
+        "model.safetensors": len(header).to_bytes(8, "little") + header.encode() + bytes(8),
+    }
+    write_files(tmp_path, files)
+    export = Export("model", "NVFP4", tmp_path, {name: as_artifact(tmp_path / name).files[0] for name in files})
+
+    def make(*runs, capability=None, findings=(), **recipe):
+        gpus = (Gpu(name="any", memory_bytes=1, compute_capability=capability),) if capability else ()
+        outcome = Outcome("NVFP4", export, findings=list(findings), runs=list(runs))
+        return outcome.entry("model-NVFP4", True, Recipe(**recipe), this_machine().model_copy(update={"gpus": gpus}))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("capability", "kernels", "is_verified"),
+    [
+        ((10, 0), (CUTLASS, "FLASHINFER_TRTLLM (experts)"), True),
+        ((12, 1), (CUTLASS, "MARLIN (experts)"), False),
+        ((10, 0), ("FlashInferCuteDslNvFp4W4A16LinearKernel",), False),
+        ((10, 0), (), False),
+        ((9, 0), (CUTLASS,), False),
+    ],
+)
+def test_w4a4_is_verified_only_by_fp4_kernels_on_native_hardware(entry, capability, kernels, is_verified):
+    result = entry(run(kernels=kernels), capability=capability)
+    assert (result.w4a4_verified, result.clearance) == (is_verified, "public")
+    assert ("native FP4" in [item.check for item in result.not_run]) != is_verified
+
+
+def test_a_public_release_takes_a_pass_in_vllm_or_a_waiver(entry):
+    assert entry(run("llama.cpp")).clearance == "private"
+    waived = entry(run("llama.cpp"), vllm={"waiver": "No GPU until March."})
+    assert (waived.clearance, waived.waiver) == ("public", "No GPU until March.")
+    assert entry(run(findings=[LOOP]), run("llama.cpp"), vllm={"waiver": "Any."}).clearance == "none"
+
+
+def test_a_static_release_can_never_be_published(entry):
+    result = entry(run(kernels=(CUTLASS,)), capability=(10, 0), gate={"depth": "static"})
+    assert (result.released, result.clearance, result.w4a4_verified) == (True, "none", False)
+
+
+def test_only_a_required_profile_decides(entry):
+    required = entry(run(), run(findings=[LOOP], name="thinking"))
+    assert (required.status, required.blame, required.released) == ("rejected", "profile", False)
+    assert required.findings[0].message == "In vllm with the profile thinking: It loops."
+    optional = entry(run(), run(findings=[LOOP], required=False), run(error=ToolError("Crash.", ""), required=False))
+    assert optional.status == "passed"
+    assert {finding.severity for finding in optional.findings} == {"warning"}
+
+
+def test_blame_is_not_put_on_weights_that_passed_elsewhere(entry):
+    assert entry(findings=[LOOP]).blame == "quantization"
+    assert entry(run(findings=[LOOP]), run("llama.cpp", findings=[LOOP])).blame == "quantization"
+    assert entry(run(findings=[LOOP]), run("llama.cpp")).blame == "unknown"
+
+
+def test_a_profile_is_published_without_its_folders(entry):
+    (published,) = entry(run(args=("--chat-template", "/home/me/chat.jinja"))).runs
+    assert (published.profile.args, published.names_local_files) == (("--chat-template", "chat.jinja"), True)
