@@ -52,7 +52,7 @@ def weight_faults(headers: Headers, checkpoint: Checkpoint, activity: Activity) 
 def _as_exported(source: Mapping[str, Tensor], exported: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """ModelOpt splits stacked experts, and names a bare model's tensors as those of one with a head."""
     prefixed = {name.partition(".")[2]: name for name in exported if name not in source}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, tensor in source.items():
         if name not in exported and len(tensor.shape) == 3 and ".experts." in name:
             tensors |= _split_experts(name, tensor)

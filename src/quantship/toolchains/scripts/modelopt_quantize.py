@@ -1,6 +1,7 @@
 """Usage: modelopt_quantize.py CHECKPOINT REQUEST EXPORT. Writes calibration.json, or fails with refusal.json."""
 
 import copy
+import fnmatch
 import json
 import re
 import sys
@@ -70,14 +71,20 @@ def load(checkpoint: Path, request: Request, offload_folder: Path) -> Any:
     return load_pretrained(str(checkpoint), model_class, dtype="auto", trust_remote_code=trust, **options).eval()
 
 
-def unwanted_modules(model: Any, units: set[str]) -> list[str]:
-    """`units` has the checkpoint's names, which transformers changes while it loads."""
+def spared_patterns(model: Any, units: set[str]) -> list[str]:
+    """For every module but `units`, which go by the checkpoint's names: transformers renames as it loads."""
     stored_name = build_reverse_name_mapper(model) or (lambda name: name)
     owners = (name.rpartition(".")[0] for name, weight in model.named_parameters() if weight.dim() >= 2)
     modules = dict.fromkeys(re.sub(r"(?<=\.experts)\..*", "", owner) for owner in owners)
     prefix = f"{model.base_model_prefix}."
     leaves = [name for name in modules if name.endswith(".experts") or not any(model.get_submodule(name).children())]
-    return [name for name in leaves if not {stored_name(name), stored_name(name).removeprefix(prefix)} & units]
+    wanted = {name for name in leaves if {stored_name(name), stored_name(name).removeprefix(prefix)} & units}
+    patterns = set()
+    for name in set(leaves) - wanted:
+        # ModelOpt walks the whole model for each pattern, so one stands for all layers where it can.
+        general = re.sub(r"\.\d+\.", ".*.", name)
+        patterns.add(f"{name if fnmatch.filter(wanted, general) else general}.*")
+    return sorted(patterns)
 
 
 def quantization_config(model: Any, request: Request) -> dict[str, Any]:
@@ -88,7 +95,7 @@ def quantization_config(model: Any, request: Request) -> dict[str, Any]:
     if request["kv_cache"] == "fp8":
         # After the entry that turns all off, and before those that spare MTP and vision.
         entries[1:1] = copy.deepcopy(mtq.FP8_KV_CFG["quant_cfg"])
-    spared = [f"{module}.*" for module in unwanted_modules(model, set(request["units"]))]
+    spared = spared_patterns(model, set(request["units"]))
     if request["scheme"] == "W4A16":
         spared.append("*input_quantizer")
     entries += [{"quantizer_name": pattern, "enable": False} for pattern in spared]

@@ -48,5 +48,4 @@ def _round(values: Floats, mantissa_bits: int, smallest_normal: float, largest: 
     values = np.clip(values, -largest, largest)
     power_of_two = (values.view(np.uint32) & np.uint32(0x7F800000)).view(np.float32)
     step = np.maximum(power_of_two, np.float32(smallest_normal)) / np.float32(1 << mantissa_bits)
-    rounded: Floats = np.rint(np.divide(values, step)) * step
-    return rounded
+    return (np.rint(values / step) * step).astype(np.float32, copy=False)

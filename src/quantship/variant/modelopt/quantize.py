@@ -11,7 +11,7 @@ import psutil
 from pydantic import JsonValue
 
 from quantship.corpus.text import Corpus, Text
-from quantship.errors import InputError, ToolError, UnsupportedError
+from quantship.errors import ToolError, UnsupportedError
 from quantship.files import sha256_json
 from quantship.process import Job
 from quantship.recipe.model import Recipe

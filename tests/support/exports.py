@@ -1,0 +1,97 @@
+"""ModelOpt's exports of the tiny checkpoints, each made once, and damage to copies of them."""
+
+import json
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from quantship.corpus.documents import built_in_documents
+from quantship.corpus.text import Corpus, gather_documents, render_corpus
+from quantship.files import sha256_file
+from quantship.recipe.model import Recipe
+from quantship.source.checkpoint import Checkpoint, obtain
+from quantship.source.source import resolve_source
+from quantship.store.step import StoredFile
+from quantship.store.store import Store
+from quantship.variant.modelopt.export import Export
+from quantship.variant.modelopt.quantize import quantize
+from quantship.variant.modelopt.tensors import read_tensors
+
+LEAST_TOKENS = 1024
+# Each costs an import of torch, so each shows several settings.
+CASES = {
+    "w4a4": ("nemotron-h", "NVFP4", {"modelopt": {"layers": "all", "kv_cache": "fp8", "exclude": ["layers.3"]}}),
+    "capped": ("nemotron-h", "NVFP4", {}),
+    "w4a16": ("laguna", "NVFP4", {"modelopt": {"scheme": "W4A16", "layers": "all", "exclude": "layers.1.*.k_proj"}}),
+    "fp8": ("deci", "FP8", {"source": {"allow_code": True}}),
+}
+
+
+@dataclass(frozen=True)
+class Made:
+    checkpoint: Checkpoint
+    export: Export
+
+
+def made(case, modelopt, tiny) -> Made:
+    """The store beside the tiny checkpoints shares the work between test files."""
+    model, variant, settings = CASES[case]
+    store = Store(tiny[model].parent / "home")
+    recipe = Recipe.model_validate({"variants": [variant], **settings})
+    checkpoint = obtain(store, resolve_source(str(tiny[model]), recipe.source))
+    corpus = narrow_corpus(store, modelopt, tiny)
+    if case == "capped":
+        corpus = replace(corpus, extended_calibration=replace(corpus.extended_calibration, chunks=3))
+    return Made(checkpoint, quantize(store, modelopt, checkpoint, corpus, recipe, variant))
+
+
+def narrow_corpus(store, modelopt, tiny) -> Corpus:
+    """One word for the first four chunks, which reaches few experts, and then prose. All three share the tokenizer."""
+    path = tiny["nemotron-h"].parent / "narrow.jsonl"
+    documents = [{"text": " the" * 4 * 512}, *built_in_documents("calibration")]
+    path.write_text("\n".join(map(json.dumps, documents)))
+    settings = {"calibration": {"file": path, "tokens": LEAST_TOKENS}, "modelopt": {"max_calibration_tokens": 8192}}
+    recipe = Recipe.model_validate({"variants": ["NVFP4"], "gguf": {"imatrix": "none"}, **settings})
+    checkpoint = obtain(store, resolve_source(str(tiny["nemotron-h"]), recipe.source))
+    return render_corpus(store, modelopt, checkpoint, recipe, gather_documents(store, recipe))
+
+
+class Copy:
+    """An export to damage. `tensors` maps each name to its type and its stored codes."""
+
+    def __init__(self, export: Export, folder: Path):
+        self.original, self.folder = export, shutil.copytree(export.folder, folder)
+        stored = read_tensors([folder / "model.safetensors"])
+        self.tensors = {name: (tensor.dtype, tensor.stored()) for name, tensor in stored.items()}
+
+    def __getitem__(self, name):
+        return self.tensors[name][1]
+
+    def drop(self, prefix):
+        names = [name for name in self.tensors if name.startswith(prefix)]
+        assert names
+        for name in names:
+            del self.tensors[name]
+
+    def edit_json(self, name, change):
+        value = json.loads((self.folder / name).read_text())
+        change(value)
+        (self.folder / name).write_text(json.dumps(value))
+
+    def edit_exclusions(self, change):
+        self.edit_json("config.json", lambda config: change(config["quantization_config"]["ignore"]))
+        self.edit_json("hf_quant_config.json", lambda config: change(config["quantization"]["exclude_modules"]))
+
+    def save_tensors(self):
+        header, data = {}, bytearray()
+        for name, (dtype, codes) in self.tensors.items():
+            header[name] = {"dtype": dtype, "shape": codes.shape, "data_offsets": [len(data), len(data) + codes.nbytes]}
+            data += np.ascontiguousarray(codes).tobytes()
+        encoded = json.dumps(header).encode()
+        (self.folder / "model.safetensors").write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
+
+    def export(self) -> Export:
+        files = {path.name: StoredFile(path, path.stat().st_size, sha256_file(path)) for path in self.folder.iterdir()}
+        return replace(self.original, folder=self.folder, files=files)

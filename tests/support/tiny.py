@@ -1,0 +1,25 @@
+"""Tiny random checkpoints of the architectures whose real ones are too large to test."""
+
+import subprocess
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from quantship.process import tool_environment
+from tests.support.releases import SMOLLM
+
+NAMES = ("nemotron-h", "laguna", "deci")
+# llama.cpp's converter takes only tokenizers that it knows.
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+
+
+def tiny_checkpoints(folder: Path, modelopt) -> dict[str, Path]:
+    """`deci` runs in ModelOpt only with source.allow_code, as the real one does."""
+    tokenizer = folder / "tokenizer"
+    for name in _TOKENIZER_FILES:
+        hf_hub_download(SMOLLM, name, local_dir=tokenizer)
+    script = Path(__file__).parent / "tiny_models" / "write.py"
+    environment = tool_environment({"PYTHONDONTWRITEBYTECODE": "1"})
+    done = subprocess.run([modelopt.python, script, tokenizer, folder], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return {name: folder / f"tiny-{name}" for name in NAMES}

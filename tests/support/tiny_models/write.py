@@ -1,0 +1,195 @@
+"""Usage: write.py TOKENIZER FOLDER, in the ModelOpt toolchain. Tensors are named as in the published checkpoints.
+
+It needs numpy only, which spares the tests an import of torch and transformers.
+"""
+
+import json
+import shutil
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+WIDTH, HEAD = 64, 32
+VOCABULARY = 49152
+COMMON = {
+    "hidden_size": WIDTH,
+    "head_dim": HEAD,
+    "num_attention_heads": 2,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+
+
+def under(prefix, shapes):
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def norms(*names):
+    return {f"{name}.weight": (WIDTH,) for name in names}
+
+
+def attention(heads=2):
+    queries, keys = (heads * HEAD, WIDTH), (HEAD, WIDTH)
+    return {"q_proj.weight": queries, "k_proj.weight": keys, "v_proj.weight": keys, "o_proj.weight": queries[::-1]}
+
+
+def mlp(size, gated=True):
+    gate = {"gate_proj.weight": (size, WIDTH)} if gated else {}
+    return gate | {"up_proj.weight": (size, WIDTH), "down_proj.weight": (WIDTH, size)}
+
+
+def experts(count, gated=True):
+    routed = {f"experts.{i}.{name}": shape for i in range(count) for name, shape in mlp(64, gated).items()}
+    return routed | {"gate.weight": (count, WIDTH)}
+
+
+def nemotron_h():
+    heads, state, count = 4, 16, 8
+    inner = heads * HEAD
+    mamba = {
+        "in_proj.weight": (2 * inner + 2 * state + heads, WIDTH),
+        "conv1d.weight": (inner + 2 * state, 1, 4),
+        "conv1d.bias": (inner + 2 * state,),
+        "norm.weight": (inner,),
+        "out_proj.weight": (WIDTH, inner),
+        **dict.fromkeys(("A_log", "D", "dt_bias"), (heads,)),
+    }
+    moe = experts(count, gated=False) | under("shared_experts", mlp(128, gated=False))
+    mixers = {"M": mamba, "E": moe | {"gate.e_score_correction_bias": (count,)}, "*": attention()}
+    config = {
+        "architectures": ["NemotronHForCausalLM"],
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "ME*E",
+        "num_hidden_layers": 4,
+        "mtp_hybrid_override_pattern": "*E",
+        "num_nextn_predict_layers": 1,
+        "num_key_value_heads": 1,
+        "intermediate_size": 64,
+        "layer_norm_epsilon": 1e-5,
+        "mamba_num_heads": heads,
+        "mamba_head_dim": HEAD,
+        "ssm_state_size": state,
+        "n_groups": 1,
+        "conv_kernel": 4,
+        "chunk_size": 32,
+        "n_routed_experts": count,
+        "num_experts_per_tok": 2,
+        "n_shared_experts": 1,
+        "moe_intermediate_size": 64,
+        "moe_shared_expert_intermediate_size": 128,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+    }
+    shapes = dict.fromkeys(("backbone.embeddings.weight", "lm_head.weight"), (VOCABULARY, WIDTH))
+    for stack, pattern in (("backbone", "ME*E"), ("mtp", "*E")):
+        for index, kind in enumerate(pattern):
+            shapes |= under(f"{stack}.layers.{index}", norms("norm") | under("mixer", mixers[kind]))
+    shapes |= norms("backbone.norm_f", "mtp.layers.0.enorm", "mtp.layers.0.hnorm", "mtp.layers.1.final_layernorm")
+    return config, shapes | {"mtp.layers.0.eh_proj.weight": (WIDTH, 2 * WIDTH)}
+
+
+def laguna():
+    heads, count = [2, 4, 4, 4], 8
+    config = {
+        "architectures": ["LagunaForCausalLM"],
+        "model_type": "laguna",
+        "num_hidden_layers": 4,
+        "layer_types": ["full_attention", *["sliding_attention"] * 3],
+        "mlp_layer_types": ["dense", *["sparse"] * 3],
+        "num_attention_heads_per_layer": heads,
+        "num_key_value_heads": 1,
+        "sliding_window": 128,
+        "gating": "per-head",
+        "intermediate_size": 128,
+        "rms_norm_eps": 1e-6,
+        "num_experts": count,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 64,
+        "moe_routed_scaling_factor": 2.5,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", "rope_theta": 500000.0, "partial_rotary_factor": 0.5},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 1.0},
+        },
+    }
+    moe = experts(count) | under("shared_expert", mlp(64)) | {"experts.e_score_correction_bias": (count,)}
+    shapes = dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (VOCABULARY, WIDTH)) | norms("model.norm")
+    for index, size in enumerate(heads):
+        gated = attention(size) | {"g_proj.weight": (size, WIDTH), "q_norm.weight": (HEAD,), "k_norm.weight": (HEAD,)}
+        layer = under("self_attn", gated) | under("mlp", moe if index else mlp(128))
+        shapes |= under(f"model.layers.{index}", layer | norms("input_layernorm", "post_attention_layernorm"))
+    return config, shapes
+
+
+def deci():
+    # Whole, without attention, empty, whole. A multiplier of 6 gives 256 channels.
+    blocks = [(2, 6.0), (None, 6.0), (None, None), (2, 12.0)]
+    vocabulary = 128256  # by which the converter tells Llama-Nemotron from DeciLM-7B
+    config = {
+        "architectures": ["DeciLMForCausalLM"],
+        "model_type": "nemotron-nas",
+        "auto_map": {
+            "AutoConfig": "modeling_decilm.DeciLMConfig",
+            "AutoModelForCausalLM": "modeling_decilm.DeciLMForCausalLM",
+        },
+        "vocab_size": vocabulary,
+        "num_hidden_layers": len(blocks),
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500000.0,
+        "block_configs": [
+            {
+                "attention": {"n_heads_in_group": group, "no_op": group is None, "replace_with_linear": False},
+                "ffn": {"ffn_mult": multiplier, "no_op": multiplier is None, "replace_with_linear": False},
+            }
+            for group, multiplier in blocks
+        ],
+    }
+    shapes = dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (vocabulary, WIDTH)) | norms("model.norm")
+    for index, (group, multiplier) in enumerate(blocks):
+        layer = under("self_attn", attention()) | norms("input_layernorm") if group else {}
+        if multiplier:
+            layer |= under("mlp", mlp(int(2 * multiplier * WIDTH / 3))) | norms("post_attention_layernorm")
+        shapes |= under(f"model.layers.{index}", layer)
+    return config, shapes
+
+
+def stored(name, shape):
+    """The type and the bytes of a tensor, seeded by its name."""
+    if name.endswith("e_score_correction_bias"):
+        return "F32", np.zeros(shape, np.float32).tobytes()
+    values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32) / np.float32(10)
+    if len(shape) == 1 and name.endswith(".weight"):
+        values += 1
+    return "BF16", (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+
+
+def write(folder, tokenizer, config, shapes):
+    shutil.copytree(tokenizer, folder, ignore=shutil.ignore_patterns(".*"))
+    (folder / "config.json").write_text(json.dumps(COMMON | config, indent=2))
+    (folder / "generation_config.json").write_text(json.dumps({"bos_token_id": 1, "eos_token_id": 2}))
+    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    (folder / "chat_template.jinja").write_text(template)
+    header, data = {"__metadata__": {"format": "pt"}}, bytearray()
+    for name, shape in shapes.items():
+        dtype, content = stored(name, shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [len(data), len(data) + len(content)]}
+        data += content
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    (folder / "model.safetensors").write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
+
+
+if __name__ == "__main__":
+    tokenizer, parent = map(Path, sys.argv[1:])
+    for name, model in {"nemotron-h": nemotron_h, "laguna": laguna, "deci": deci}.items():
+        write(parent / f"tiny-{name}", tokenizer, *model())
+    shutil.copy(Path(__file__).with_name("modeling_decilm.py"), parent / "tiny-deci")

@@ -1,0 +1,129 @@
+import functools
+import json
+import re
+import stat
+
+import pytest
+
+from quantship.errors import UnsupportedError
+from quantship.plan.request import make_request
+from quantship.plan.sizes import make_plan
+from quantship.store.store import Store
+from quantship.variant.gguf.artifact import read_contents
+from quantship.variant.modelopt.contents import read_export_contents, read_headers
+from quantship.variant.modelopt.obstacles import native_model_types
+from quantship.variant.modelopt.quantize import calibration_facts
+from quantship.variant.modelopt.repack import repack
+from tests.support.exports import LEAST_TOKENS, Copy, made, narrow_corpus
+
+pytestmark = pytest.mark.real
+
+
+@pytest.fixture(scope="module")
+def exports(modelopt, tiny):
+    return functools.cache(lambda case: made(case, modelopt, tiny))
+
+
+def kinds_of(modules):
+    return {re.sub(r"^\w+\.layers\.\d+\.|\.\d+", "", module) for module in modules}
+
+
+def test_an_export_is_the_sources_files_with_other_weights(exports):
+    source, export = exports("w4a4").checkpoint.folder, exports("w4a4").export
+    names = {path.name for path in source.iterdir()}
+    assert set(export.files) == {path.name for path in export.folder.iterdir()} == names | {"hf_quant_config.json"}
+    for name in names - {"config.json", "model.safetensors"}:
+        assert (export.folder / name).read_bytes() == (source / name).read_bytes()
+    config = json.loads((export.folder / "config.json").read_text())
+    assert config.pop("quantization_config")["quant_algo"] == "NVFP4"
+    assert config == json.loads((source / "config.json").read_text())
+    assert {stat.S_IMODE(file.path.stat().st_mode) for file in export.files.values()} == {0o644}
+    assert not any(str(source.parent).encode() in file.path.read_bytes() for file in export.files.values())
+
+
+def test_mtp_survives_a_quantization_of_all_layers(exports):
+    tensors = read_headers(exports("w4a4").export).tensors
+    assert {t.dtype for name, t in tensors.items() if name.startswith("mtp.") and "weight" in name} == {"BF16"}
+    assert not any(name.startswith("mtp.") and name.endswith("_scale") for name in tensors)
+
+
+def test_the_default_for_a_mamba_moe_keeps_mamba_and_attention(exports):
+    export = exports("capped").export
+    assert calibration_facts(export)["preset"] == "mamba-moe-conservative"
+    assert kinds_of(read_headers(export).quantized) == {
+        f"mixer.{experts}.{part}_proj" for experts in ("experts", "shared_experts") for part in ("up", "down")
+    }
+
+
+def test_exclusions_go_by_the_sources_names_and_take_a_fused_layer_whole(exports):
+    assert {module.split(".")[2] for module in read_headers(exports("w4a4").export).quantized} == {"0", "1", "2"}
+    quantized = read_headers(exports("w4a16").export).quantized
+    for layer, parts in ((1, "go"), (2, "gkoqv")):
+        assert sorted(module[-6] for module in quantized if f".{layer}.self_attn" in module) == list(parts)
+    assert "mlp.shared_expert.up_proj" in kinds_of(quantized)
+
+
+def test_w4a16_has_no_input_scales_and_runs_no_text(exports):
+    export = exports("w4a16").export
+    assert read_export_contents(export).scheme == "W4A16"
+    assert not any(name.endswith("input_scale") for name in read_headers(export).tensors)
+    assert calibration_facts(export)["tokens"] == 0
+
+
+def test_an_fp8_kv_cache_is_declared_only_when_asked_for(exports):
+    assert [read_export_contents(exports(case).export).kv_cache for case in ("w4a4", "capped")] == ["fp8", None]
+    assert read_headers(exports("w4a4").export).tensors["backbone.layers.2.mixer.k_proj.k_scale"].values() > 0
+
+
+def test_fp8_of_a_model_with_its_own_code_carries_that_code(exports):
+    export = exports("fp8").export
+    contents = read_export_contents(export)
+    assert (contents.scheme, round(contents.layer_bits_per_weight), contents.is_moe) == ("W8A8", 8, False)
+    assert "modeling_decilm.py" in export.files
+    assert calibration_facts(export)["tokens"] == LEAST_TOKENS
+
+
+def test_calibration_goes_on_until_every_expert_is_reached_and_no_further(exports, modelopt, tiny):
+    corpus = narrow_corpus(Store(tiny["laguna"].parent / "home"), modelopt, tiny)
+    assert (corpus.calibration.chunks, corpus.extended_calibration.chunks) == (2, 16)
+    assert corpus.extended_calibration.file.path.read_text().startswith(corpus.calibration.file.path.read_text())
+    facts = calibration_facts(exports("w4a4").export)
+    assert facts["experts_reached"] == facts["experts"] == 8
+    assert 4 * 512 < facts["tokens"] < 16 * 512
+
+
+def test_calibration_stops_at_the_cap_and_says_what_it_missed(exports):
+    facts = calibration_facts(exports("capped").export)
+    assert facts["tokens"] == 3 * 512
+    assert 0 < facts["experts_reached"] < facts["experts"] == 16
+
+
+def test_the_repack_keeps_four_bits_and_both_sizes_are_as_planned(exports, store, llama, tiny):
+    export = exports("capped").export
+    artifact = repack(store, llama, export, allow_code=False)
+    assert (artifact.variant, artifact.path.name) == ("NVFP4_GGUF", "tiny-nemotron-h-NVFP4.gguf")
+    contents = read_export_contents(export)
+    assert read_contents(artifact).type_shares["NVFP4"] == pytest.approx(contents.type_shares["NVFP4"], rel=0.01)
+    plan = make_plan(make_request(str(tiny["nemotron-h"]), quants=["NVFP4", "NVFP4_GGUF"]))
+    assert plan.parameters == contents.parameters
+    sizes = [variant.size_bytes for variant in plan.variants]
+    assert sizes == pytest.approx([export.size_bytes, artifact.size_bytes], rel=0.02)
+
+
+def test_a_repack_that_llama_cpp_would_get_wrong_is_refused(exports, store, llama, tmp_path):
+    copy = Copy(exports("w4a16").export, tmp_path / "copy")
+    copy.edit_json("config.json", lambda config: config.update(architectures=["DeciLMForCausalLM"]))
+    with pytest.raises(UnsupportedError, match="wrong order"):
+        repack(store, llama, copy.export(), allow_code=False)
+    name = "model.layers.0.mlp.down_proj.weight"
+    copy.tensors[name] = ("U8", copy[name][:, :48])
+    copy.save_tensors()
+    with pytest.raises(UnsupportedError, match="down_proj has 96"):
+        repack(store, llama, copy.export(), allow_code=False)
+
+
+def test_the_list_of_model_types_is_that_of_the_locked_transformers(modelopt):
+    (path,) = modelopt.python.parent.parent.glob("lib/*/site-packages/transformers/models/auto/modeling_auto.py")
+    kinds = "CAUSAL_LM|IMAGE_TEXT_TO_TEXT|MULTIMODAL_LM"
+    tables = re.findall(rf"^MODEL_FOR_(?:{kinds})_MAPPING_NAMES = (.*?)^\)", path.read_text(), re.MULTILINE | re.DOTALL)
+    assert native_model_types() == set(re.findall(r'\(\s*"([^"]+)",', "".join(tables)))
