@@ -103,6 +103,10 @@ def _excuse(recipe: Node, variant: Node, hardware: Hardware, version: str) -> Ex
         return Excuse("warning", f"It may be new in vLLM {needed.text}, which the recipe asks for.")
     if any(_PLUGIN.search(dependency["command"].text) for dependency in recipe["dependencies"].children):
         return Excuse("warning", "It may come from a plugin that the recipe installs.")
+    parts = (variant["hardware_overrides"][hardware.name], variant, recipe["model"])
+    images = (part["docker_image"].text or part["docker_image"][hardware.brand].text for part in parts)
+    if (image := next(filter(None, images), "")) and not re.search(r"(^|/)vllm/vllm-", image):
+        return Excuse("warning", f"It may be known to the vLLM in {image}, which is not asked.")
     return None
 
 

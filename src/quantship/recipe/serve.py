@@ -16,8 +16,9 @@ Label = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 def _split_flags(value: object) -> object:
     """`--flag value` on one line is two words. A value on a line of its own stays whole, quotes and all."""
-    if isinstance(value, str):
-        return shlex.split(value)
+    if value is None or isinstance(value, str):
+        # As pasted from a shell script, with its line continuations.
+        return shlex.split((value or "").replace("\\\n", " "))
     if not isinstance(value, list | tuple):
         return value
     words: list[object] = []

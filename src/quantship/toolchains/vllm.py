@@ -12,7 +12,7 @@ from pathlib import Path
 
 from quantship.errors import InputError, ToolError, UnsupportedError
 from quantship.files import remove_tree, sha256_json
-from quantship.process import LOOPBACK, Job, tool_environment
+from quantship.process import LOOPBACK, Command, Job, tool_environment
 from quantship.recipe.fields import public_text
 from quantship.recipe.vllm import VllmOrigin
 from quantship.toolchains.container import ContainerRuntime, Launch
@@ -128,7 +128,19 @@ def _folder(version: str) -> ToolchainFolder:
 def _install(job: Job, version: str) -> None:
     if _is_locked(version):
         create_environment(job, LOCK, LOCK.requirements)
-        return
+    else:
+        _install_release(job, version)
+    _replace_cpu_torch(job, ["--constraint", LOCK.path] if _is_locked(version) else [])
+
+
+def _replace_cpu_torch(job: Job, options: Command) -> None:
+    """pip prefers a CPU build wherever its settings offer one. vLLM cannot even be imported beside that."""
+    for found in job.folder.glob("venv/lib/*/site-packages/torch-*+cpu.dist-info"):
+        version = found.name.removeprefix("torch-").partition("+")[0]
+        pip(job, ["install", *options, f"torch==={version}"])
+
+
+def _install_release(job: Job, version: str) -> None:
     venv.create(job.folder / "venv", symlinks=True)
     try:
         pip(job, ["install", "--only-binary", "vllm", f"vllm=={version}"])

@@ -65,8 +65,11 @@ class CommandJudge:
             yield from ((fault, name) for fault in self.variable_faults(name, value))
         if "config" not in dests:
             yield from self._replaced_json(sound, dests)
-            with _environment(env):
-                yield from self._rule_faults(sound, options, dests)
+            try:
+                with _environment(env):
+                    yield from self._rule_faults(sound, options, dests)
+            except vllm_parser.RefusedError as error:
+                yield Fault("rule", f"The flags do not go together: {reason(error)}."), None
 
     def _replaced_json(self, sound: Mapping[int, Words], dests: Sequence[str | None]) -> Iterator[Located]:
         """The parser gathers the dotted keys into a JSON value of their own, and puts that last."""
@@ -135,7 +138,7 @@ class CommandJudge:
     def _variable_faults(self, name: str, value: str) -> Iterator[Fault]:
         known = self.envs.environment_variables
         # Some releases refuse to start with a variable that they have removed.
-        validate = getattr(self.serve.platform, "validate_environ", lambda hard_fail: None)
+        validate = getattr(type(self.serve.platform), "validate_environ", lambda hard_fail: None)
         with _environment({name: value}):
             try:
                 validate(hard_fail=False)
