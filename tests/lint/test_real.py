@@ -81,6 +81,9 @@ THEIRS = {
     "later": vllm_format(base_args=UNKNOWN, min_vllm_version="99.0.0"),
     "plugin": vllm_format("dependencies: [{command: pip install vllm-extras}]", base_args=UNKNOWN),
     "tpu": vllm_format("hardware_overrides: {tpu: {extra_args: [--later-flag, --seed, x]}}"),
+    "fork": vllm_format(base_args=UNKNOWN, docker_image="someone/patched:1"),
+    "strategy": vllm_format(base_args=["--data-parallel-multi-port-external-lb"]),
+    "nightly": vllm_format(base_args=UNKNOWN, nightly_required=True),
     "shell": vllm_format(base_args=["--port", "$PORT", "--seed 1"], base_env={"VLLM_PORT": "$PORT"}),
 }
 
@@ -137,14 +140,24 @@ def test_a_finding_says_where_it_stands_and_what_it_hits(reports):
 
 @pytest.mark.parametrize(
     ("name", "severity"),
-    [("plain", "error"), ("later", "warning"), ("plugin", "warning"), ("omni", "info"), ("tpu", "info")],
+    [
+        ("plain", "error"),
+        ("later", "warning"),
+        ("plugin", "warning"),
+        ("nightly", "warning"),
+        ("fork", "warning"),
+        ("omni", "info"),
+        ("tpu", "info"),
+    ],
 )
 def test_a_name_that_may_come_from_elsewhere_is_no_error_but_a_wrong_value_is(reports, name, severity):
     severities = {finding.check: finding.severity for finding in reports[name].findings}
     assert (severities["flag"], severities["value"]) == (severity, "error")
 
 
-@pytest.mark.parametrize("name", [*BUILT_IN, *(f"written {name}" for name in [*BUILT_IN, "tangled"]), "shell"])
+@pytest.mark.parametrize(
+    "name", [*BUILT_IN, *(f"written {name}" for name in [*BUILT_IN, "tangled"]), "shell", "strategy"]
+)
 def test_sound_recipes_have_no_finding(reports, name):
     assert (reports[name].verdict, reports[name].findings) == ("pass", ())
 

@@ -61,7 +61,7 @@ def test_flags_are_read_as_people_write_them(load, args, words):
             "vllm serves no variant Q4. It serves BF16, NVFP4, FP8.",
         ),
         ("speculative:\n      m: {tokens: 2}", "line 4: serve.vllm.speculative.m needs the key method."),
-        ("speculative:\n      m: {method: dflash}", "the method dflash needs a draft"),
+        ("speculative:\n      m: {method: DFlash}", "the method dflash needs a draft"),
         ("features: [tools]", "line 3: serve.vllm.features must hold `key: value` lines."),
         (
             "profiles: {a: {features: [tool]}}\n    features: {tools: {}}",

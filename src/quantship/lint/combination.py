@@ -46,6 +46,8 @@ class Combination:
     options: tuple[Option, ...]
     env: Mapping[str, Variable]
     excuse: Excuse | None = None
+    supplied: tuple[str, ...] = ()
+    """Flags that someone else adds, so that a rule about them cannot be judged."""
 
 
 def split_options(words: Iterable[str]) -> list[tuple[str, ...]]:

@@ -73,7 +73,8 @@ def gather(
     for number, (combination, faults) in enumerate(zip(combinations, answers, strict=True)):
         for fault, subject in faults:
             key, word, has_placeholder = _origin(combination, fault, subject)
-            if not (has_placeholder and fault.check in _ABOUT_VALUES):
+            is_supplied = fault.check == "rule" and any(flag in fault.message for flag in combination.supplied)
+            if not is_supplied and not (has_placeholder and fault.check in _ABOUT_VALUES):
                 hits = by_message.setdefault(fault.message, _Hits(fault))
                 hits.combinations[number] = combination
                 hits.written[key, word] = None

@@ -17,6 +17,7 @@ from quantship.toolchains.vllm import release_of
 _OFF, _ON = "off", "on"
 _ROLES = ("prefill", "decode")
 _BLACKWELL_PRECISIONS = ("nvfp4", "fp4")
+_FROM_THE_STRATEGY = ("--data-parallel-size", "--tensor-parallel-size", "--pipeline-parallel-size")
 _ALL_SUBSETS_UP_TO = 8
 _PLUGIN = re.compile(r"plugin|\bvllm[-_](?!project|omni|router|openai)\w", re.IGNORECASE)
 _PLACEHOLDER = re.compile(r"\$[{(A-Za-z_]")
@@ -63,7 +64,8 @@ def combinations(recipe: Node, version: str) -> Iterator[Combination]:
                     chosen = [states[name][state] for name, state in features.items()]
                     options, env = layers.merge([*parts, *itertools.chain(*chosen)])
                     names = {"variant": variant.name, "hardware": hardware.name, **choices}
-                    yield Combination(names | {f"feature {k}": v for k, v in features.items()}, options, env, excuse)
+                    names |= {f"feature {name}": state for name, state in features.items()}
+                    yield Combination(names, options, env, excuse, _FROM_THE_STRATEGY)
 
 
 def _machines(recipe: Node) -> list[Hardware]:
@@ -101,6 +103,8 @@ def _excuse(recipe: Node, variant: Node, hardware: Hardware, version: str) -> Ex
         return Excuse("info", "It may come from that hardware's plugin, which is not asked.")
     if needed := later_release(recipe, variant, version):
         return Excuse("warning", f"It may be new in vLLM {needed.text}, which the recipe asks for.")
+    if (variant["nightly_required"] or recipe["model"]["nightly_required"]).text == "true":
+        return Excuse("warning", "It may be known to the nightly build that the recipe asks for.")
     if any(_PLUGIN.search(dependency["command"].text) for dependency in recipe["dependencies"].children):
         return Excuse("warning", "It may come from a plugin that the recipe installs.")
     parts = (variant["hardware_overrides"][hardware.name], variant, recipe["model"])

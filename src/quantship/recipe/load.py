@@ -146,6 +146,8 @@ def _describe(details: ErrorDetails, model: type[BaseModel], document: Document)
         return key, f"{name} must be a list."
     if kind == "string_type" and isinstance(details["input"], int | float):
         return key, f"{name} must be text. Put it in quotes."
+    if key == ("version",) and details["input"] == "1":
+        return key, "version is a number. Write it without quotes."
     if key == ("version",):
         return key, "this quantship reads recipes of version 1. Upgrade it for later ones."
     return key, f"{name}: {details['msg'].removeprefix('Value error, ')}."

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Positive
 
 from quantship.errors import did_you_mean
 from quantship.frozen import Frozen
-from quantship.recipe.fields import Environment, NameOrPath, Names, TargetNames, Word
+from quantship.recipe.fields import Environment, NameOrPath, Names, TargetNames, Word, lower
 
 DEFAULT_PROFILE = "default"
 Label = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -57,7 +57,7 @@ class Feature(Flags):
 
 
 class Speculation(Feature):
-    method: str
+    method: Annotated[str, BeforeValidator(lower)]
     """`mtp`, `dflash`, `draft_model`, `ngram`, or any other name that the engine has."""
     draft: NameOrPath | None = None
     """A Hub repo, with an optional `@revision`, or a folder."""

@@ -85,7 +85,7 @@ def value_faults(cls: Any, name: str, value: Any, label: str) -> Iterator[Fault]
         yield from object_faults(nested, value, label)
     elif value is not None and (problem := _problem(cls, name, value)):
         names = names_of(cls, name)
-        if names and isinstance(value, str):
+        if names and isinstance(value, str) and value not in names:
             yield Fault("choice", f"{value} is no choice for {label}.", word=value, known=names)
         else:
             yield Fault("value", f"{label} cannot be {json.dumps(value, default=str)}: {problem}.")
