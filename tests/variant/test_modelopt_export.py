@@ -98,9 +98,22 @@ def test_calibration_stops_at_the_cap_and_says_what_it_missed(exports):
     assert 0 < facts["experts_reached"] < facts["experts"] == 16
 
 
-def test_the_repack_keeps_four_bits_and_both_sizes_are_as_planned(exports, store, llama, tiny):
-    export = exports("capped").export
-    artifact = repack(store, llama, export, allow_code=False)
+@pytest.fixture(scope="module")
+def repacked(exports, llama, tmp_path_factory):
+    """From a folder with code of its own, which the converter trusts for this family."""
+    folder = tmp_path_factory.mktemp("repack")
+    copy, trace = Copy(exports("capped").export, folder / "copy"), folder / "ran"
+    (copy.folder / "own.py").write_text(f"open({str(trace)!r}, 'w')")
+    copy.edit_json("config.json", lambda config: config.update(auto_map={"AutoConfig": "own.Config"}))
+    return repack(Store(folder / "home"), llama, copy.export(), allow_code=False), trace
+
+
+def test_the_repack_runs_none_of_the_folders_code(repacked):
+    assert not repacked[1].exists()
+
+
+def test_the_repack_keeps_four_bits_and_both_sizes_are_as_planned(exports, repacked, tiny):
+    export, artifact = exports("capped").export, repacked[0]
     assert (artifact.variant, artifact.path.name) == ("NVFP4_GGUF", "tiny-nemotron-h-NVFP4.gguf")
     contents = read_export_contents(export)
     assert read_contents(artifact).type_shares["NVFP4"] == pytest.approx(contents.type_shares["NVFP4"], rel=0.01)

@@ -5,6 +5,7 @@ import fnmatch
 import json
 import re
 import sys
+import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -111,6 +112,9 @@ def main(checkpoint: Path, request: Request, export: Path) -> None:
             "Check the driver, and that pip's settings do not choose torch's CPU build; or set modelopt.method to max.",
         )
     model = load(checkpoint, request, export.with_name("offload"))
+    # ModelOpt's export would fail on it, after the whole calibration.
+    if model.device.type == "meta":
+        refuse("The free memory does not hold the model's first tensors beside one layer.", "Free some, and run again.")
     text = request["text"]
     chunks = read_chunks(checkpoint, text, request["allow_code"]) if text else []
     calibrator = Calibrator(chunks, text["least_chunks"] if text else 0)
@@ -119,6 +123,7 @@ def main(checkpoint: Path, request: Request, export: Path) -> None:
             mtq.quantize(model, quantization_config(model, request), calibrator.run if text else None)
         export_hf_checkpoint(model, export_dir=export, max_shard_size=SHARD_SIZE)
     except NotImplementedError as error:
+        traceback.print_exc()
         refuse(f"ModelOpt cannot quantize this model: {error}", "Choose a GGUF variant, or another modelopt.layers.")
     declaration = export / "hf_quant_config.json"
     declared = json.loads(declaration.read_bytes())["quantization"] if declaration.exists() else {}

@@ -10,9 +10,9 @@ _MAMBA_KEYS = ("ssm_state_size", "mamba_d_state", "mamba_num_heads", "mamba_n_he
 def is_moe(text_config: Mapping[str, Any]) -> bool:
     # transformers writes its default expert count into the config of a dense NemotronH too.
     if pattern := text_config.get("hybrid_override_pattern"):
-        return "E" in pattern
+        return "E" in str(pattern)
     if text_config.get("model_type") == "nemotron_h" and (kinds := text_config.get("layers_block_type")):
-        return "moe" in kinds
+        return "moe" in str(kinds)
     counts = (text_config.get(key) for key in _EXPERT_COUNTS)
     return any(count > 1 if isinstance(count, int) else bool(count) for count in counts)
 
