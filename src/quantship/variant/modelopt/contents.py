@@ -62,10 +62,7 @@ class ExportContents:
     parameters: int
     bits_per_weight: float
     layer_bits_per_weight: float
-    """What the gate's limits follow: the bits of the quantized layers alone.
-
-    A mean with the layers that were left in 16 bits would ask of four-bit weights the fidelity of seven.
-    """
+    """Without the embeddings, the output, MTP and vision. Layers that were left in 16 bits count."""
     type_shares: dict[str, float]
     scheme: str
     kv_cache: str | None
@@ -92,19 +89,18 @@ def read_export_contents(export: Export) -> ExportContents:
     for name, tensor in headers.weights.items():
         by_type[_TYPE_NAMES[tensor.dtype] if is_quantized(name, tensor) else tensor.dtype] += counts[name]
     layers = {
-        module
-        for module in headers.quantized
-        if not (is_embedding(module) or is_output(module) or is_tower(module, headers.text_config))
+        name: tensor
+        for name, tensor in headers.tensors.items()
+        if not (is_embedding(name) or is_output(name) or is_tower(name, headers.text_config))
     }
-    layer_weights = sum(counts[f"{module}.weight"] for module in layers)
+    layer_weights = sum(counts.get(name, 0) for name in layers)
     if not layer_weights:
-        raise BadArtifactError("file", "The checkpoint holds no quantized layer.")
-    layer_bytes = sum(t.size_bytes for name, t in headers.tensors.items() if name.rpartition(".")[0] in layers)
+        raise BadArtifactError("file", "The checkpoint holds no layers.")
     model = Source(export.model, export.folder, {}, (), headers.config)
     return ExportContents(
         parameters=by_type.total(),
         bits_per_weight=8 * sum(tensor.size_bytes for tensor in headers.tensors.values()) / by_type.total(),
-        layer_bits_per_weight=8 * layer_bytes / layer_weights,
+        layer_bits_per_weight=8 * sum(tensor.size_bytes for tensor in layers.values()) / layer_weights,
         type_shares={name: count / by_type.total() for name, count in by_type.most_common()},
         scheme=headers.declared.scheme,
         kv_cache=headers.declared.kv_cache,
