@@ -12,8 +12,11 @@ from quantship.recipe.vllm import VllmOrigin
 from quantship.store.store import Store
 from quantship.toolchains.folder import MARKER
 from quantship.toolchains.llama_cpp import ensure_llama_cpp
+from quantship.toolchains.modelopt import ensure_modelopt
+from quantship.toolchains.vllm import ensure_vllm
 from tests.support.hub import FakeHub
 from tests.support.releases import SMOLLM, Session
+from tests.support.tiny import tiny_checkpoints
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -78,15 +81,11 @@ def llama(users_toolchains):
 
 @pytest.fixture(scope="session")
 def modelopt(users_toolchains):
-    from quantship.toolchains.modelopt import ensure_modelopt
-
     return shared_with_the_user(users_toolchains, lambda: ensure_modelopt(ModelOptSettings()))
 
 
 @pytest.fixture(scope="session")
 def vllm(users_toolchains):
-    from quantship.toolchains.vllm import ensure_vllm
-
     if sys.platform != "linux":
         pytest.skip("vLLM is released for Linux only")
     return shared_with_the_user(users_toolchains, lambda: ensure_vllm(VllmOrigin()))
@@ -94,8 +93,6 @@ def vllm(users_toolchains):
 
 @pytest.fixture(scope="session")
 def tiny(modelopt, tmp_path_factory):
-    from tests.support.tiny import tiny_checkpoints
-
     return tiny_checkpoints(tmp_path_factory.mktemp("tiny"), modelopt)
 
 

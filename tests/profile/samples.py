@@ -1,9 +1,12 @@
+import datetime
+
 import yaml
 
 from quantship.profile.vllm_recipe import RecipeFacts
 from quantship.recipe.serve import EngineServing
 
 FACTS = RecipeFacts(
+    updated=datetime.date(2026, 1, 1),
     model="Tiny",
     model_id="Tiny-NVFP4",
     source_repo="owner/Tiny",

@@ -20,7 +20,6 @@ from quantship.variant.names import NVFP4
 
 SPECULATION = "spec_decoding"
 _MEMORY_FOR_WEIGHTS = 1.2
-_UNDATED = datetime.date(1970, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,7 @@ class RecipeFacts:
     failed_profiles: tuple[str, ...]
     drafts: Mapping[str, tuple[str, str]]
     """By speculative mode, the draft's repo and commit."""
-    updated: datetime.date = _UNDATED
-    """The format demands a date. Today's would make the same release differ from one day to the next."""
+    updated: datetime.date
 
 
 def vllm_recipe(facts: RecipeFacts, serving: EngineServing, targets: Sequence[str]) -> str:
@@ -176,7 +174,6 @@ def _guide(facts: RecipeFacts, profiles: Sequence[Profile], targets: Sequence[st
         unpinned_modes and f"The draft model is not pinned to a commit on the Hub for: {unpinned_modes}.",
         "Any claim above covers the profiles below, and no other choice of features.",
         "The memory figure is an estimate from the size of the weights, not a measurement.",
-        facts.updated == _UNDATED and "`date_updated` is a placeholder; set it if you submit this recipe.",
     ]
     rows = (
         f"| {p.name} | {', '.join(p.features) or 'none'} | {p.speculative.mode if p.speculative else 'none'} |"

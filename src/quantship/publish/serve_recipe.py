@@ -1,11 +1,13 @@
 """The recipe in vLLM's format that goes with a released checkpoint. It claims only what the gate saw."""
 
+from datetime import UTC, datetime
+
 from quantship.manifest.model import VariantEntry
 from quantship.plan.request import Request
 from quantship.profile.vllm_recipe import RecipeFacts, vllm_recipe
 from quantship.source.hub import HubRepo
 from quantship.toolchains.vllm import LOCK
-from quantship.variant.modelopt.contents import read_export_contents
+from quantship.variant.modelopt.contents import CONFIG, read_export_contents
 from quantship.variant.modelopt.export import Export
 
 RECIPE_NAME = "vllm-recipe.yaml"
@@ -33,5 +35,7 @@ def serve_recipe(request: Request, export: Export, entry: VariantEntry) -> str:
             for run in runs
             if run.profile.speculative and run.draft and run.draft.repo and run.draft.commit
         },
+        # The day of the export, not today: a rerun must leave the release as it is.
+        updated=datetime.fromtimestamp(export.files[CONFIG].path.stat().st_mtime, UTC).date(),
     )
     return vllm_recipe(facts, recipe.serve.vllm, recipe.targets)

@@ -1,0 +1,33 @@
+"""Tiny random checkpoints of the large architectures, in every format, at the static depth."""
+
+from pathlib import Path
+
+import pytest
+
+from quantship.variant.gguf.header import read_header
+
+pytestmark = pytest.mark.real
+FORMATS = ["Q4_K_M", "NVFP4", "FP8", "NVFP4_GGUF"]
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "preset"),
+    [
+        ("nemotron-h", "nemotron_h_moe", "mamba-moe-conservative"),
+        ("laguna", "laguna", "experts"),
+        ("deci", "deci", "mlp"),
+    ],
+)
+def test_it_is_converted_quantized_audited_and_loaded(session, tiny, name, architecture, preset):
+    recipe = {"variants": FORMATS, "calibration": {"tokens": 1024}, "source": {"allow_code": name == "deci"}}
+    result = session.release(tiny[name], "--depth", "static", recipe=recipe)
+    assert result.status == 0, result.stderr
+    assert {"audit NVFP4", "audit FP8", "load BF16", "load Q4_K_M", "load NVFP4_GGUF", "load FP8_GGUF"} <= set(
+        result.steps_run
+    )
+    assert not any(step.startswith(("answers", "fidelity", "benchmark")) for step in result.steps_run)
+    assert result.variants["NVFP4"]["quantization"]["preset"] == preset
+    for kind, type_name in zip(FORMATS, ("Q4_K", "NVFP4", "FP8", "NVFP4"), strict=True):
+        variant = result.variants[kind]
+        assert (variant["released"], variant["clearance"], type_name in variant["type_shares"]) == (True, "none", True)
+    assert read_header(Path(result.variants["NVFP4_GGUF"]["path"])).metadata["general.architecture"] == architecture
