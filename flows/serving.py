@@ -1,7 +1,7 @@
 """Puts a variant to an engine: the gate and then the benchmark, for one profile after another."""
 
 from collections.abc import Callable
-from contextlib import closing
+from dataclasses import replace
 
 from quantship.corpus.text import Corpus
 from quantship.engine.llama_server import LlamaServer
@@ -52,6 +52,12 @@ class Serving:
         lineup = Lineup(outcome.name, request.engines.target, build.recipe.serve.vllm, scope, limit_bits)
         self._serve(outcome, lineup, "vllm", build.vllm.version, server)
 
+    def _nearest_baseline(self, engine: EngineName, profile: Profile) -> Baseline:
+        if baselines := self.baselines[engine]:
+            return baselines.get(profile.features) or next(iter(baselines.values()))
+        # A source that is too large for vLLM has answered in llama.cpp. Its logits there are on another scale.
+        return replace(next(iter(self.baselines["llama.cpp"].values())), reference=None)
+
     def _serve(
         self,
         outcome: Outcome,
@@ -68,13 +74,12 @@ class Serving:
                 if profile.speculative and profile.speculative.draft:
                     run.draft = prepare.download(build, build.drafts[profile.speculative.draft])
                 trial = lineup.trial(server(profile, run.draft), lambda plain: server(plain, None))
-                with closing(trial.server):
+                with trial.server.in_use():
                     if outcome.name == BASELINE and not profile.speculative:
                         run.report, baseline = measure.gate_baseline(build, trial, self.corpus)
                         baselines |= {profile.features: baseline} if baseline else {}
                     else:
-                        nearest = baselines.get(profile.features) or next(iter(baselines.values()), None)
-                        run.report = measure.gate(build, trial, nearest)
+                        run.report = measure.gate(build, trial, self._nearest_baseline(engine, profile))
                     if run.passed and build.recipe.gate.depth != "static":
                         run.speed = measure.benchmark(build, trial.server)
             if number == 0 and not run.passed:

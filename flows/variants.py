@@ -1,8 +1,8 @@
 """The order of steps for each kind of variant. A failure ends that variant, and no other."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from quantship.errors import UnsupportedError
+from quantship.errors import QuantshipError, UnsupportedError
 from quantship.flows.serving import Serving
 from quantship.gate.coverage import limit_bits
 from quantship.gate.report import NotRun
@@ -17,32 +17,43 @@ from quantship.variant.modelopt.quantize import calibration_facts
 from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4, NVFP4_GGUF
 
 
-def baseline(serving: Serving, bf16: Artifact | None) -> Outcome:
-    outcome = Outcome(BASELINE, bf16)
-    with results.sparing_the_others(outcome):
-        if bf16:
-            outcome.artifact = parts = gguf.split(serving.build, bf16)
+@dataclass
+class Imatrix:
+    file: StoredFile | None = None
+    error: QuantshipError | None = None
+
+
+def baseline(serving: Serving, outcome: Outcome) -> None:
+    build = serving.build
+    if isinstance(bf16 := outcome.artifact, Artifact):
+        with results.sparing_the_others(outcome):
+            outcome.artifact = parts = gguf.split(build, bf16)
             serving.in_llama_cpp(outcome, parts)
-        if serving.build.request.engines.vllm_baseline:
-            serving.in_vllm(outcome, serving.checkpoint)
-    return outcome
+    if build.request.engines.vllm_baseline and not build.vllm_failure:
+        serving.in_vllm(outcome, serving.checkpoint)
 
 
-def variant(serving: Serving, name: str, first: Outcome, bf16: Artifact | None, imatrix: StoredFile | None) -> Outcome:
-    outcome = Outcome(name)
-    in_vllm = name in CHECKPOINT_VARIANTS and serving.build.request.engines.vllm_baseline
+def variant(serving: Serving, name: str, first: Outcome, bf16: Artifact | None, imatrix: Imatrix) -> Outcome:
+    build = serving.build
+    if name in CHECKPOINT_VARIANTS and build.vllm_failure:
+        return Outcome(name, error=build.vllm_failure)
+    if name in build.request.variants.gguf_types and imatrix.error:
+        return Outcome(name, error=imatrix.error)
+    in_vllm = name in CHECKPOINT_VARIANTS and build.request.engines.vllm_baseline
     engine: EngineName = "vllm" if in_vllm else "llama.cpp"
     if not serving.baselines[engine]:
-        outcome.not_built_because = f"The {BASELINE} baseline did not pass{' in vLLM' if in_vllm else ''}."
-        outcome.error = first.unsupported_by(engine)
-        return outcome
+        because = f"The {BASELINE} baseline did not pass{' in vLLM' if in_vllm else ''}."
+        return Outcome(
+            name, not_built_because=because, error=first.as_baseline_of(engine).obstacle if in_vllm else None
+        )
+    outcome = Outcome(name)
     with results.sparing_the_others(outcome):
         if name in CHECKPOINT_VARIANTS:
             _checkpoint(serving, outcome)
         elif bf16 and name == NVFP4_GGUF:
             _repacked(serving, outcome, bf16)
         elif bf16:
-            outcome.artifact = parts = gguf.split(serving.build, gguf.quantize(serving.build, bf16, name, imatrix))
+            outcome.artifact = parts = gguf.split(build, gguf.quantize(build, bf16, name, imatrix.file))
             serving.in_llama_cpp(outcome, parts)
     return outcome
 

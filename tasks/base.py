@@ -8,7 +8,7 @@ from prefect.client.schemas import State
 
 from quantship.corpus.documents import Part
 from quantship.corpus.text import Documents
-from quantship.errors import ServiceError
+from quantship.errors import QuantshipError, ServiceError
 from quantship.plan.request import Request
 from quantship.recipe.model import Recipe
 from quantship.source.source import Source
@@ -43,6 +43,8 @@ class Build:
         self.store = store
         self.documents = documents
         self.drafts: dict[str, Source] = {}
+        self.vllm_failure: QuantshipError | None = None
+        """Why vLLM could not be set up, in a release that has GGUFs to make without it."""
         self.tools: dict[str, str] = {}
         """The versions of the toolchains that were asked for."""
 

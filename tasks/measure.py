@@ -17,7 +17,7 @@ def gate_baseline(build: Build, trial: Trial, corpus: Corpus) -> tuple[GateRepor
 
 
 @task(task_run_name="gate {trial.server.label}", **OPTIONS)
-def gate(build: Build, trial: Trial, baseline: Baseline | None) -> GateReport:
+def gate(build: Build, trial: Trial, baseline: Baseline) -> GateReport:
     return checks.gate_variant(build.store, trial, baseline, build.recipe.gate)
 
 

@@ -6,7 +6,7 @@ from prefect import task
 
 from quantship import progress
 from quantship.corpus.text import Corpus, gather_documents, render_corpus
-from quantship.errors import LintError
+from quantship.errors import LintError, ToolError
 from quantship.lint.release import lint_release
 from quantship.locations import home_folder
 from quantship.plan.request import Request, make_request
@@ -29,7 +29,12 @@ def set_up(request: Request) -> Build:
     build = Build(request, store, gather_documents(store, recipe))
     build.drafts = {name: resolve_source(name, recipe.source) for name in sorted(request.draft_names())}
     if request.engines.vllm:
-        _lint(build)
+        try:
+            _lint(build)
+        except ToolError as error:
+            if not request.variants.gguf_types:
+                raise
+            build.vllm_failure = error
     if request.engines.llama_cpp:
         build.request = replace(request, variants=request.variants.narrowed_to(build.llama.quant_types(), recipe))
     for skipped in build.request.variants.skipped:

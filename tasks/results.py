@@ -4,16 +4,16 @@ import importlib.metadata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Protocol
 
 from prefect import task
 
 from quantship import progress
 from quantship.corpus.text import Corpus
-from quantship.errors import QuantshipError, ServiceError, ToolError, UnsupportedError
+from quantship.errors import QuantshipError, ServiceError, ToolError
 from quantship.locations import home_folder
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.release import Release
-from quantship.manifest.run import Run
 from quantship.plan.request import Request
 from quantship.publish import assemble as assembly
 from quantship.publish import tracking
@@ -24,20 +24,24 @@ from quantship.tasks.base import OPTIONS, Build
 from quantship.unexpected import as_ours
 
 
+class Fallible(Protocol):
+    error: QuantshipError | None
+
+
 @task(**OPTIONS)
 def assemble(
     build: Build, checkpoint: Checkpoint, corpus: Corpus, imatrix: StoredFile | None, outcomes: list[Outcome]
 ) -> Release:
     request = build.request
     if request.variants.are_defaults:
-        unsupported = {o.name: o.failure for o in outcomes[1:] if isinstance(o.failure, UnsupportedError)}
+        unsupported = {outcome.name: outcome.obstacle for outcome in outcomes[1:] if outcome.obstacle}
         request = replace(request, variants=request.variants.without(unsupported))
         outcomes = [outcome for outcome in outcomes if outcome.name not in unsupported]
         # An engine that does not know the model costs its own variants, which are skipped, and nothing else.
-        outcomes[0].runs = [run for run in outcomes[0].runs if not isinstance(run.error, UnsupportedError)]
-    target = build.llama.target if request.engines.llama_cpp and not request.engines.vllm else request.engines.target
+        if outcomes[0].as_baseline_of("vllm").obstacle:
+            outcomes[0] = outcomes[0].as_baseline_of("llama.cpp")
     tools = {"quantship": importlib.metadata.version("quantship"), **build.tools}
-    return assembly.assemble(build.store, Evidence(request, checkpoint, corpus, imatrix, tools, target), outcomes)
+    return assembly.assemble(build.store, Evidence(request, checkpoint, corpus, imatrix, tools), outcomes)
 
 
 @task(**OPTIONS)
@@ -50,12 +54,12 @@ def record(build: Build, release: Release) -> Release:
 
 
 @contextmanager
-def sparing_the_others(outcome: Outcome | Run) -> Iterator[None]:
-    """Makes any failure this variant's own, or this profile's."""
+def sparing_the_others(part: Fallible) -> Iterator[None]:
+    """Makes any failure this part's own."""
     try:
         yield
     except Exception as error:
-        outcome.error = as_ours(error)
+        part.error = as_ours(error)
 
 
 @contextmanager

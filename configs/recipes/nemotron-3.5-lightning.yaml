@@ -16,7 +16,7 @@ serve:
     args:
       - --max-model-len auto  # the model offers a million tokens
       - --max-num-batched-tokens 16384
-      - --mamba-backend flashinfer
+      - --mamba-backend flashinfer  # compiles its kernels, so it needs the CUDA toolkit
       - --enable-prefix-caching
     features:
       tool_calling:
@@ -54,8 +54,11 @@ serve:
           - --mamba-ssu-algorithm horizontal
           - --max-num-seqs 256
           - --max-num-batched-tokens 32768
+      - targets: [h100]
+        speculative: [mtp, dflash]
+        args: [--mamba-ssu-algorithm auto]  # with speculation, FlashInfer has `horizontal` on Blackwell only
       - variants: [BF16]
-        args: [--moe-backend flashinfer_cutlass]
+        args: [--moe-backend flashinfer_cutlass, --max-num-seqs 32]  # each sequence takes a block of Mamba state
       - targets: [dgx-spark]
         args: [--gpu-memory-utilization 0.7]  # the GPU shares the system's memory
       - targets: [gb200, dgx-spark]

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -103,7 +102,8 @@ def test_a_server_that_fails_in_mid_answer_is_no_finding_and_is_not_stored(scrip
 
 def test_one_start_serves_every_measurement_and_a_rerun_needs_none(scripted, store):
     for _ in range(2):
-        with closing(scripted(log="DEBUG Using MarlinNvFp4LinearKernel for NVFP4 GEMM")) as server:
+        server = scripted(log="DEBUG Using MarlinNvFp4LinearKernel for NVFP4 GEMM")
+        with server.in_use():
             assert check_load(store, server, ONE_PROBE) == ("MarlinNvFp4LinearKernel",)
             assert collect_answers(store, server, ONE_PROBE)[0].text == "Hello"
     assert len(scripted.starts()) == 1
@@ -113,7 +113,8 @@ def test_it_gets_the_profile_a_loopback_port_and_none_of_the_sources_code(script
     monkeypatch.setenv("HF_TOKEN", "secret")
     speculative = Speculative(mode="small", method="draft_model", tokens=4, draft="owner/draft@v1")
     profile = Profile(args=("--host", "0.0.0.0", "--enforce-eager"), env={"VLLM_X": "1"}, speculative=speculative)
-    with closing(scripted(profile, draft=True)) as server:
+    server = scripted(profile, draft=True)
+    with server.in_use():
         check_load(store, server, ONE_PROBE)
         ((_, folder, *flags), env) = (scripted.starts()[0][key] for key in ("argv", "env"))
         assert sorted(path.name for path in Path(folder).iterdir()) == sorted(checkpoint_files())
@@ -125,9 +126,19 @@ def test_it_gets_the_profile_a_loopback_port_and_none_of_the_sources_code(script
     assert (env["VLLM_X"], env["HF_HUB_OFFLINE"], env.get("HF_TOKEN")) == ("1", "1", None)
 
 
+def test_an_edited_file_of_the_profile_is_measured_again(scripted, store, tmp_path):
+    template = tmp_path / "chat.jinja"
+    for text in ("old", "old", "mended"):
+        template.write_text(text)
+        server = scripted(Profile(args=(f"--chat-template={template}",)))
+        with server.in_use():
+            check_load(store, server, ONE_PROBE)
+    assert len(scripted.starts()) == 2
+
+
 def test_the_command_for_people_has_nothing_of_the_gates(scripted, store, tmp_path):
     server, address = scripted(), launch.Address("127.0.0.1", 8000, "name")
-    with closing(server):
+    with server.in_use():
         check_load(store, server, ONE_PROBE)
     with server.launch(address, tmp_path, None) as people, server.launch(address, tmp_path, Needs(8)) as gate:
         assert people.command[5:] == ["--served-model-name", "name", "--host", "127.0.0.1", "--port", "8000"]

@@ -12,9 +12,9 @@ CHOICES = [Choice(token=next(iter(step)), candidates=step) for step in STEPS]
 PLAIN = Greedy(answers=[GreedyAnswer(probe="pet", text="The cat sat down", choices=CHOICES)])
 
 
-def severities(text, drafted=9, needs_no_model=False):
-    found = Greedy(answers=[GreedyAnswer(probe="pet", text=text)], drafted_tokens=drafted)
-    return [finding.severity for finding in judge_speculation(found, PLAIN, needs_no_model)]
+def severities(text, drafted=9, accepted=5, needs_no_model=False, plain=PLAIN):
+    found = Greedy(answers=[GreedyAnswer(probe="pet", text=text)], drafted_tokens=drafted, accepted_tokens=accepted)
+    return [finding.severity for finding in judge_speculation(found, plain, needs_no_model)]
 
 
 def test_equal_answers_give_no_finding():
@@ -28,14 +28,29 @@ def test_an_answer_may_part_at_a_near_tie(text):
 
 @pytest.mark.parametrize(
     "text",
-    ["A cat sat down", "The cow sat down", "The fox sat down", "The cat ran", "The cat", "", "The cat sat down!"],
+    [
+        "A cat sat down",
+        "The cow sat down",
+        "The fox sat down",
+        "The cat ran",
+        "The cat",
+        "The",
+        "",
+        "The cat sat down!",
+    ],
 )
 def test_any_other_change_is_an_error(text):
     assert severities(text) == ["error"]
 
 
 @pytest.mark.parametrize(
-    ("drafted", "needs_no_model", "severity"), [(0, False, "error"), (0, True, "warning"), (None, False, "warning")]
+    ("drafted", "needs_no_model", "severity"),
+    [(0, False, "error"), (90, False, "error"), (0, True, "warning"), (None, False, "warning")],
 )
-def test_speculation_that_never_happened_does_not_pass_in_silence(drafted, needs_no_model, severity):
-    assert severities("The cat sat down", drafted, needs_no_model) == [severity]
+def test_speculation_that_gains_nothing_does_not_pass_in_silence(drafted, needs_no_model, severity):
+    assert severities("The cat sat down", drafted, 0, needs_no_model) == [severity]
+
+
+@pytest.mark.parametrize(("repeat", "severity"), [("The dog barked", "error"), ("The cat ran", "warning")])
+def test_a_server_that_does_not_repeat_itself_cannot_judge_speculation(repeat, severity):
+    assert severities("The cow sat", plain=PLAIN.model_copy(update={"repeats": (repeat,)})) == [severity]

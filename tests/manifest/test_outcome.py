@@ -5,21 +5,22 @@ import json
 import pytest
 
 from quantship.errors import ToolError
-from quantship.gate.report import Finding, GateReport
+from quantship.gate.report import Fidelity, Finding, GateReport
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.run import Run
-from quantship.profile.profile import Profile
+from quantship.profile.profile import Profile, Speculative
 from quantship.recipe.model import Recipe
 from quantship.target.machine import Gpu, this_machine
 from quantship.variant.modelopt.export import Export
 from tests.support.files import as_artifact, write_files
 
 LOOP = Finding(check="loop", severity="error", message="It loops.")
+SCORE = Fidelity.of_the_reference(510, 20)
 CUTLASS = "CutlassNvFp4LinearKernel"
 
 
-def run(engine="vllm", findings=(), kernels=(), error=None, **profile):
-    report = None if error else GateReport(findings=findings, kernels=kernels)
+def run(engine="vllm", findings=(), kernels=(), error=None, fidelity=SCORE, **profile):
+    report = None if error else GateReport(findings=findings, kernels=kernels, fidelity=fidelity)
     return Run("NVFP4", engine, "1", "b200", Profile(**profile), report=report, error=error)
 
 
@@ -64,6 +65,12 @@ def test_a_public_release_takes_a_pass_in_vllm_or_a_waiver(entry):
     assert entry(run(findings=[LOOP]), run("llama.cpp"), vllm={"waiver": "Any."}).clearance == "none"
 
 
+def test_fidelity_comes_from_the_engine_that_has_it_and_without_any_nothing_is_public(entry):
+    repacked = entry(run(fidelity=None), run("llama.cpp"))
+    assert (repacked.fidelity, repacked.clearance) == (SCORE, "public")
+    assert entry(run(fidelity=None)).clearance == "private"
+
+
 def test_a_static_release_can_never_be_published(entry):
     result = entry(run(kernels=(CUTLASS,)), capability=(10, 0), gate={"depth": "static"})
     assert (result.released, result.clearance, result.w4a4_verified) == (True, "none", False)
@@ -87,3 +94,5 @@ def test_blame_is_not_put_on_weights_that_passed_elsewhere(entry):
 def test_a_profile_is_published_without_its_folders(entry):
     (published,) = entry(run(args=("--chat-template", "/home/me/chat.jinja"))).runs
     assert (published.profile.args, published.names_local_files) == (("--chat-template", "chat.jinja"), True)
+    mode = Speculative(mode="m", method="mtp", tokens=1, options={"tokenizer": {"path": "/home/me/tokens"}})
+    assert entry(run(speculative=mode)).runs[0].profile.speculative.options == {"tokenizer": {"path": "tokens"}}

@@ -35,6 +35,12 @@ def test_the_engines_follow_the_machine_and_the_variants(arguments, options, exp
     assert engines(*arguments, **options) == expected
 
 
+def test_only_the_gpus_that_vllm_is_told_to_use_count_as_room_for_the_source():
+    node, source = H100.model_copy(update={"gpus": H100.gpus * 8}), Source("m", None, {"w": 140 << 30}, ("w",), {})
+    recipes = [Recipe(serve={"vllm": {"args": args}}) for args in ("", "-tp 2", "--tensor_parallel_size=2 -pp 2")]
+    assert [choose_engines(recipe, ["NVFP4"], source, node).vllm_baseline for recipe in recipes] == [False, False, True]
+
+
 def test_vllm_cannot_be_demanded_where_it_cannot_run():
     with pytest.raises(InputError, match="without a GPU"):
         engines(CPU, "NVFP4", use="always")

@@ -90,6 +90,12 @@ def test_options_for_the_toolchain_are_published_without_folders_or_credentials(
     assert public["cmake_args"] == ["-DBLAS_ROOT=blas", "-DGGML_NATIVE=OFF"]
 
 
+def test_a_command_may_not_carry_a_secret_into_the_manifest(load):
+    assert load("vllm: {command: env OMP_NUM_THREADS=2 vllm}").vllm.command[-1] == "vllm"
+    with pytest.raises(InputError, match="set secrets in the environment"):
+        load("vllm: {command: env HF_TOKEN=hf_abc vllm}")
+
+
 def test_the_manual_lists_every_key_and_its_examples_load(load):
     def keys(model):
         for name, field in model.model_fields.items():

@@ -26,8 +26,8 @@ def run(
             release = release_flow(request.source.pinned, recipe, quants, calibration, depth)
         except ReleaseFailedError as failure:
             release = failure.release
-    for step, error in release.errors.items():
-        print_error(error, step)
+    for error in dict.fromkeys(release.errors.values()):
+        print_error(error, ", ".join(step for step, other in release.errors.items() if other is error))
     print_summary(release, stderr=as_json)
     if as_json:
         print(json.dumps(release.document(), indent=2))

@@ -22,11 +22,12 @@ def print_summary(release: Release, *, stderr: bool) -> None:
     for variant in manifest.variants:
         size = format_bytes(variant.size_bytes) if variant.size_bytes else _ABSENT
         bits = f"{variant.bits_per_weight:.2f}" if variant.bits_per_weight else _ABSENT
-        name = f"{variant.name} vllm" if variant.engine == "vllm" else variant.name
-        table.add_row(name, size, bits, *_figures(variant))
+        first = next(iter(variant.runs), None)
+        words = [variant.name, *(_differences(first, "llama.cpp", manifest.target) if first else ())]
+        table.add_row(" ".join(words), size, bits, *_figures(first or variant), _verdict(variant))
         for run in variant.runs[1:]:
-            label = run.profile.name if run.engine == variant.engine else f"{run.engine} {run.profile.name}"
-            table.add_row(Text(f" {label.removesuffix(f' {DEFAULT_PROFILE}')}", "dim"), "", "", *_figures(run))
+            label = " ".join(["", *_differences(run, variant.engine, manifest.target)])
+            table.add_row(Text(label, "dim"), "", "", *_figures(run), _verdict(run))
     for skipped in manifest.skipped:
         table.add_row(skipped.name, *[_ABSENT] * len(_HEADINGS), Text("skipped", "yellow"))
     console.print(f"\n{manifest.source.name} on {manifest.target}", style="bold")
@@ -68,5 +69,13 @@ def _figures(result: VariantEntry | RunEntry) -> list[str | Text]:
         *quality,
         f"{speed.prefill_tokens_per_s:,.0f}" if speed else _ABSENT,
         f"{speed.decode_tokens_per_s:,.1f}" if speed else _ABSENT,
-        Text("pass", "green") if result.verdict == "pass" else Text(result.status, "bold red"),
     ]
+
+
+def _verdict(result: VariantEntry | RunEntry) -> Text:
+    return Text("pass", "green") if result.verdict == "pass" else Text(result.status, "bold red")
+
+
+def _differences(run: RunEntry, engine: str | None, target: str) -> list[str]:
+    usual = {run.engine: engine, run.profile.name: DEFAULT_PROFILE, f"on {run.target}": f"on {target}"}
+    return [word for word, expected in usual.items() if word != expected]

@@ -96,16 +96,15 @@ class LlamaServer(Server):
 
     def _explain(self, job: Job, status: int) -> Exception:
         output = "\n".join(job.last_lines(200))
-        # The messages are published, so the folders go.
-        for file in filter(
-            None, (*self.artifact.files, self.artifact.projector, *(self.draft.files if self.draft else ()))
-        ):
-            output = output.replace(f"{file.path.parent}/", "")
         if _OUT_OF_MEMORY.search(output):
             return job.failure("llama-server ran out of memory. Free some, or lower llama_cpp.gpu_layers.")
         if self.profile.inputs() and (refusal := _BAD_FLAG.search(output) or _DRAFT_FAILURE.search(output)):
-            cause = f"llama-server refuses the profile {self.profile.name}: {refusal[0]}"
-            return InputError(cause, f"Correct serve.llama_cpp in the recipe. The whole output is in {job.log}")
+            next_step = f"Correct serve.llama_cpp in the recipe. The whole output is in {job.log}"
+            return InputError(f"llama-server refuses the profile {self.profile.name}.", next_step, refusal[0])
         if status > 0 and (refusal := _LOAD_FAILURE.search(output)):
-            return BadArtifactError("load", f"llama-server cannot load it: {refusal[0]}")
+            # The message is published, so the folders go.
+            quote = refusal[0]
+            for file in filter(None, (*self.artifact.files, self.artifact.projector)):
+                quote = quote.replace(f"{file.path.parent}/", "")
+            return BadArtifactError("load", f"llama-server cannot load it: {quote}")
         return job.failure(describe_exit("llama-server", status))

@@ -1,16 +1,19 @@
 """One variant on one engine with one profile: all that the gate and the benchmark know of an engine."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from quantship.engine.client import Client
 from quantship.engine.launch import Address, Launch
+from quantship.locations import home_folder
 from quantship.process import Job
 from quantship.profile.profile import EngineName, Profile
 from quantship.recipe.serve import DEFAULT_PROFILE
+from quantship.store.hashes import hash_user_files
 from quantship.store.step import Step
 
 
@@ -62,14 +65,18 @@ class Server(ABC):
         """What the running engine chose for the quantized layers."""
         return ()
 
-    def close(self) -> None:  # noqa: B027
-        """For an engine that stays up between measurements."""
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around all measurements, for an engine that stays up between them."""
+        yield
 
     @property
     def label(self) -> str:
         return run_label(self.variant, self.engine, self.profile.name)
 
     def step(self, kind: str, inputs: dict[str, object]) -> Step:
+        if files := self.profile.local_files():
+            inputs = inputs | {"profile's files": hash_user_files(home_folder(), files, "read the profile's files")}
         return Step(kind, self.model, self.label, self.inputs() | inputs)
 
 

@@ -1,7 +1,8 @@
-"""vLLM. It takes minutes to start, so it starts when a measurement first needs it, and stays up until it is closed."""
+"""vLLM. It takes minutes to start, so it starts when a measurement first needs it, and stays up while it is in use."""
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,7 @@ from quantship.engine.client import Client
 from quantship.engine.launch import ALL_INTERFACES, Address, Launch, Running, private_address, started
 from quantship.engine.server import Needs, Server, Traits
 from quantship.engine.vllm_log import LOGGING_CONFIG, kernels_in, why_it_stopped
-from quantship.files import sha256_json
+from quantship.files import locked, sha256_json
 from quantship.locations import home_folder
 from quantship.process import LOOPBACK, Job
 from quantship.profile.profile import Profile
@@ -28,6 +29,12 @@ from quantship.variant.modelopt.export import Export
 from quantship.variant.names import BASELINE
 
 _API_KEY = "VLLM_API_KEY"
+
+
+def _is_text_only(profile: Profile) -> bool:
+    limits = profile.value_of("--limit-mm-per-prompt") or ""
+    no_images = profile.value_of("--limit-mm-per-prompt.image") == "0" or re.search(r'"image": *0\b', limits)
+    return bool(no_images) or profile.value_of("--language-model-only") is not None
 
 
 class VllmServer(Server):
@@ -65,7 +72,7 @@ class VllmServer(Server):
                 self.weights.has_chat_template,
                 source.has_vision,
             )
-        return Traits(context_tokens, is_chat, is_chat and has_vision)
+        return Traits(context_tokens, is_chat, is_chat and has_vision and not _is_text_only(self.profile))
 
     def inputs(self) -> dict[str, object]:
         machine = this_machine()
@@ -120,7 +127,7 @@ class VllmServer(Server):
             with self._running.watched() as client:
                 yield client
         except BaseException:
-            self.close()
+            self._stop()
             raise
 
     def chat_tokens(self, client: Client, prompt: str) -> list[int]:
@@ -129,14 +136,27 @@ class VllmServer(Server):
     def kernels(self) -> tuple[str, ...]:
         return kernels_in(self._running.job.log.read_text(errors="replace")) if self._running else ()
 
-    def close(self) -> None:
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        # It holds the device between steps. Another run must not hold one of those steps while it waits for that.
+        with locked(self._log.with_suffix(""), f"finish {self.label}"):
+            try:
+                yield
+            finally:
+                self._stop()
+
+    @property
+    def _log(self) -> Path:
+        return home_folder() / "logs" / "vllm" / f"{self.step('serve', {}).folder_name}.log"
+
+    def _stop(self) -> None:
         self._running = None
         self._open.close()
 
     def _start(self, job: Job, needs: Needs) -> Running:
         """In a folder and with a log of its own, since it outlives the step that starts it."""
         self._open.enter_context(exclusive(uses_gpu=bool(this_machine().gpus)))
-        log = home_folder() / "logs" / "vllm" / f"{self.step('serve', {}).folder_name}.log"
+        log = self._log
         log.parent.mkdir(parents=True, exist_ok=True)
         log.write_bytes(b"")
         scratch = Path(self._open.enter_context(tempfile.TemporaryDirectory(prefix="quantship-vllm-")))

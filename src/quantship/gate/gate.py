@@ -1,6 +1,5 @@
 """The gate on one variant, engine and profile. It stops at a file that is broken, unloadable or unscorable."""
 
-from contextlib import closing
 from dataclasses import dataclass
 
 from quantship.corpus.text import Text
@@ -26,7 +25,9 @@ _SOURCE_NOT_COMPARED = NotRun(
     check="source", reason="The baseline is the reference; it was not compared with the source in transformers."
 )
 _STATIC = tuple(NotRun(check=name, reason="The depth is static.") for name in ("fidelity", "answers"))
-_NO_BASELINE = NotRun(check="fidelity", reason="The baseline was not served by this engine.")
+_NO_BASELINE = NotRun(
+    check="fidelity in vLLM", reason="vLLM did not serve the source. The answers were held against llama.cpp's."
+)
 _PROFILE_NOT_SCORED = NotRun(check="profile fidelity", reason="The file was scored without the profile's flags.")
 
 
@@ -79,7 +80,7 @@ def gate_baseline(store: Store, trial: Trial, text: Text, settings: GateSettings
     return report, Baseline(server, answers, reference) if report.passed else None
 
 
-def gate_variant(store: Store, trial: Trial, baseline: Baseline | None, settings: GateSettings) -> GateReport:
+def gate_variant(store: Store, trial: Trial, baseline: Baseline, settings: GateSettings) -> GateReport:
     server = trial.server
     fidelity, limits, not_run = None, None, []
     findings: list[Finding] = []
@@ -87,12 +88,12 @@ def gate_variant(store: Store, trial: Trial, baseline: Baseline | None, settings
         if settings.depth == "static":
             return GateReport(findings=(), not_run=_STATIC, kernels=check_load(store, server, settings))
         if trial.plain:
-            with closing(trial.plain):
+            with trial.plain.in_use():
                 plain = collect_greedy(store, trial.plain, settings)
         answers, kernels = _talk(store, trial, settings)
         if trial.plain and (mode := server.profile.speculative):
             findings += judge_speculation(collect_greedy(store, server, settings), plain, "ngram" in mode.method)
-        elif baseline and baseline.reference:
+        elif baseline.reference:
             fidelity = _measure(store, server, baseline.reference)
             limits, findings = _judge(store, trial, fidelity, baseline, settings)
             if isinstance(server, LlamaServer) and server.profile.inputs():
@@ -102,7 +103,7 @@ def gate_variant(store: Store, trial: Trial, baseline: Baseline | None, settings
     except BadArtifactError as error:
         return stopped_by(error)
     return GateReport(
-        findings=(*judge_answers(answers, baseline.answers if baseline else None), *findings),
+        findings=(*judge_answers(answers, baseline.answers), *findings),
         not_run=tuple(not_run),
         answers=answers,
         fidelity=fidelity,

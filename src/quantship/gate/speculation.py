@@ -20,7 +20,9 @@ _CANDIDATES = 5
 _VERSE = "The miller ground the wheat, the baker baked the bread, and the children carried it home."
 # Gives a drafter that only looks back something to propose.
 _ECHO = Probe(name="echo", ask=f"Repeat this sentence exactly: {_VERSE}", lead=f"{_VERSE} {_VERSE} The miller")
-_DRAFTED = re.compile(r"^vllm:spec_decode_num_draft_tokens_total\S* (\S+)$", re.MULTILINE)
+_COUNTERS = {"draft_n": "draft", "draft_n_accepted": "accepted"}  # llama-server's names, and vLLM's
+# It leaves no text: llama-server lists it as nothing, and vLLM spells it out.
+_STOP_TOKEN = re.compile(r"|<.+>|\[.+\]")
 
 
 class Choice(Frozen):
@@ -37,32 +39,43 @@ class GreedyAnswer(Frozen):
 
 class Greedy(Frozen):
     answers: tuple[GreedyAnswer, ...]
+    repeats: tuple[str, ...] = ()
+    """Without speculation, each is asked twice."""
     drafted_tokens: int | None = None
     """None where the server does not say."""
+    accepted_tokens: int | None = None
 
 
 def collect_greedy(store: Store, server: Server, settings: GateSettings) -> Greedy:
     """As raw completions, so that no parser stands between the tokens and the text."""
     probes = [_ECHO, *(probe for probe in chosen_probes(settings) if not probe.temperature and not probe.image)]
     is_chat = server.traits().is_chat
-    # Asking for log probabilities can turn speculation off.
-    options = {} if server.profile.speculative else {"logprobs": _CANDIDATES}
-    request = {"max_tokens": settings.answer_tokens, "temperature": 0, "repetition_penalty": 1, **options}
+    is_plain = server.profile.speculative is None
+    request = {"max_tokens": settings.answer_tokens, "temperature": 0, "repetition_penalty": 1}
+    # vLLM's text must have every token that its log probabilities have. Asking for those can turn speculation off.
+    request |= {"skip_special_tokens": False} | ({"logprobs": _CANDIDATES} if is_plain else {})
 
     def run(job: Job) -> None:
         responses = []
         with server.running(job, needs_of(server, settings)) as client:
-            job.activity.total = len(probes)
+            rounds = probes * (2 if is_plain else 1)
+            job.activity.total = len(rounds)
             try:
-                for probe in probes:
+                for probe in rounds:
                     prompt = server.chat_tokens(client, probe.ask) if is_chat else probe.lead
                     responses.append(client.post("/v1/completions", request | {"prompt": prompt}))
                     job.activity.advance()
             except RequestRefusedError as error:
                 raise job.failure(f"The server failed a greedy request: {error}") from error
-            drafted = _drafted_tokens(client, responses)
-        answers = [_answer(probe, response["choices"][0]) for probe, response in zip(probes, responses, strict=True)]
-        (job.folder / "greedy.json").write_text(Greedy(answers=answers, drafted_tokens=drafted).model_dump_json())
+            drafted, accepted = (_count(client, responses, name) for name in _COUNTERS)
+        choices = [response["choices"][0] for response in responses]
+        greedy = Greedy(
+            answers=tuple(map(_answer, probes, choices)),
+            repeats=tuple(choice["text"] for choice in choices[len(probes) :]),
+            drafted_tokens=drafted,
+            accepted_tokens=accepted,
+        )
+        (job.folder / "greedy.json").write_text(greedy.model_dump_json())
 
     inputs = {"probes": sha256_json([probe.model_dump() for probe in probes]), "request": request, "method": 1}
     output = store.run(server.step("greedy", inputs), run)
@@ -80,14 +93,19 @@ def judge_speculation(speculative: Greedy, plain: Greedy, needs_no_model: bool) 
             f"After {expected.text[:same][-40:]!r}, the answer to {expected.probe} goes on "
             f"{found.text[same:][:40]!r} in place of {expected.text[same:][:40]!r}."
         )
-        yield Finding(check="speculation", severity="error", message=message)
+        repeats = zip(plain.answers, plain.repeats, strict=False)
+        if is_unsteady := any(a.text != text and not _is_near_tie(a, text) for a, text in repeats):
+            message += " They also change from one request to the next without it, so this does not judge it."
+        yield Finding(check="speculation", severity="warning" if is_unsteady else "error", message=message)
     elif pairs:
         message = f"{len(pairs)} of {len(plain.answers)} greedy answers part from those without it, each at a near-tie."
         yield Finding(check="speculation", severity="info", message=message)
-    if not speculative.drafted_tokens:
-        is_off = speculative.drafted_tokens == 0 and not needs_no_model
-        message = "The server reports no drafted token, so the matching answers show nothing of speculation."
-        yield Finding(check="speculation", severity="error" if is_off else "warning", message=message)
+    if speculative.drafted_tokens is None:
+        message = "The server does not say what it drafted, so the answers may show nothing of speculation."
+        yield Finding(check="speculation", severity="warning", message=message)
+    elif not speculative.accepted_tokens:
+        message = f"The server drafted {speculative.drafted_tokens} tokens and accepted none, so it only costs time."
+        yield Finding(check="speculation", severity="warning" if needs_no_model else "error", message=message)
 
 
 def _is_near_tie(expected: GreedyAnswer, found: str) -> bool:
@@ -100,12 +118,8 @@ def _is_near_tie(expected: GreedyAnswer, found: str) -> bool:
         if start <= same <= end:
             best, rest = max(choice.candidates.values()), found[start:]
             for token, log_p in choice.candidates.items():
-                # A stop token leaves no text.
-                if (
-                    token != choice.token
-                    and best - log_p <= NEAR_TIE
-                    and (not rest or (token and rest.startswith(token)))
-                ):
+                is_taken = bool(token) and rest.startswith(token) if rest else _STOP_TOKEN.fullmatch(token)
+                if token != choice.token and best - log_p <= NEAR_TIE and is_taken:
                     return True
         start = end
     return False
@@ -128,8 +142,9 @@ def _answer(probe: Probe, choice: dict[str, Any]) -> GreedyAnswer:
     return GreedyAnswer(probe=probe.name, text=choice["text"], choices=choices)
 
 
-def _drafted_tokens(client: Client, responses: Sequence[dict[str, Any]]) -> int | None:
+def _count(client: Client, responses: Sequence[dict[str, Any]], name: str) -> int | None:
     if all("timings" in response for response in responses):
-        return sum(response["timings"].get("draft_n", 0) for response in responses)
-    counts = _DRAFTED.findall(client.http.get("/metrics").text)
+        return sum(response["timings"].get(name, 0) for response in responses)
+    metric = rf"^vllm:spec_decode_num_{_COUNTERS[name]}_tokens_total\S* (\S+)$"
+    counts = re.findall(metric, client.http.get("/metrics").text, re.MULTILINE)
     return round(sum(map(float, counts))) if counts else None

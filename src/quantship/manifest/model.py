@@ -61,7 +61,7 @@ class RunEntry(Frozen):
 
 
 class VariantEntry(Frozen):
-    """`engine`, `fidelity`, `limits`, `speed` and `transcripts` are those of the first of `runs`."""
+    """`engine`, `speed` and `transcripts` are the first run's; `fidelity` and `limits`, the first that has them."""
 
     name: str
     verdict: Verdict

@@ -1,7 +1,7 @@
 """How far one variant got, and its entry in the manifest."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,12 @@ from quantship.variant.gguf.artifact import Artifact, read_contents
 from quantship.variant.modelopt.contents import read_export_contents
 from quantship.variant.modelopt.export import Export
 from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS
+
+_NOT_SCORED = Finding(
+    check="coverage",
+    severity="warning",
+    message="No engine compared its logits with the source's, so it may not be public. Set vllm.baseline to always.",
+)
 
 
 @dataclass
@@ -62,9 +68,16 @@ class Outcome:
             return self.artifact.folder
         return self.artifact.path if self.artifact else None
 
-    def unsupported_by(self, engine: EngineName) -> UnsupportedError | None:
-        errors = (run.error for run in self.runs if run.engine == engine)
-        return next((error for error in errors if isinstance(error, UnsupportedError)), None)
+    def as_baseline_of(self, engine: EngineName) -> "Outcome":
+        """What went wrong in one engine is nothing against the files that another serves."""
+        runs = [run for run in self.runs if run.engine == engine]
+        return replace(self, runs=runs) if engine == "llama.cpp" else Outcome(self.name, runs=runs)
+
+    @property
+    def obstacle(self) -> UnsupportedError | None:
+        """Why it cannot be made or served at all, whatever the profile."""
+        error = self.error or next((run.error for run in self.runs[:1]), None)
+        return error if isinstance(error, UnsupportedError) else None
 
     def entry(self, folder: str, is_wanted: bool, recipe: Recipe, machine: Machine) -> VariantEntry:
         runs = tuple(run.entry() for run in self.runs)
@@ -75,7 +88,9 @@ class Outcome:
         if self.name in CHECKPOINT_VARIANTS and self.passed:
             facts |= self._coverage(notes, recipe, machine)
         released = is_wanted and self.passed and self.artifact is not None
-        shared = ("engine", "fidelity", "limits", "speed", "transcripts")
+        scored = next((run for run in runs if run.fidelity), None)
+        if self.passed and not scored and recipe.gate.depth != "static":
+            notes.append(_NOT_SCORED)
         return VariantEntry(
             name=self.name,
             verdict="pass" if self.passed else "fail",
@@ -90,12 +105,13 @@ class Outcome:
             findings=tuple(note for note in notes if isinstance(note, Finding)),
             not_run=tuple(note for note in notes if isinstance(note, NotRun)),
             released=released,
-            clearance=self._clearance(recipe) if released else "none",
+            clearance=self._clearance(recipe, is_scored=scored is not None) if released else "none",
             folder=folder,
             path=("." if isinstance(self.artifact, Export) else next(iter(self.files))) if released else None,
             quantization=self.quantization,
             runs=runs,
-            **{name: getattr(runs[0], name) for name in shared if runs},
+            **{name: getattr(runs[0], name) for name in ("engine", "speed", "transcripts") if runs},
+            **{name: getattr(scored, name) for name in ("fidelity", "limits") if scored},
             **facts,
         )
 
@@ -118,11 +134,11 @@ class Outcome:
         # Where the baseline fails, the source, the converter and the engine are all in question.
         return "unknown" if self.name == BASELINE or passed_in else "quantization"
 
-    def _clearance(self, recipe: Recipe) -> Clearance:
+    def _clearance(self, recipe: Recipe, is_scored: bool) -> Clearance:
         if recipe.gate.depth == "static":
             return "none"
         lacks_vllm = self.name in CHECKPOINT_VARIANTS and not self._vllm_run
-        return "private" if lacks_vllm and not recipe.vllm.waiver else "public"
+        return "private" if not is_scored or (lacks_vllm and not recipe.vllm.waiver) else "public"
 
     def _coverage(self, notes: list[Finding | NotRun], recipe: Recipe, machine: Machine) -> dict[str, Any]:
         assert isinstance(self.artifact, Export)

@@ -1,15 +1,18 @@
 """Which engines a release uses on this machine."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from quantship.errors import InputError
+from quantship.profile.profile import Profile, profiles_for
 from quantship.recipe.model import Recipe
 from quantship.source.source import Source
 from quantship.target.catalog import target_of
 from quantship.target.machine import Machine
 from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS
 
+_PARALLEL_FLAGS = (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp"))
 _ROOM_FOR_WEIGHTS = 0.8  # of the GPUs' memory; the rest is for activations and the KV cache
 
 
@@ -35,12 +38,16 @@ def choose_engines(recipe: Recipe, variants: Collection[str], source: Source, ma
             "The recipe says to use vLLM always, and its releases cannot serve without a GPU.",
             "Run on a machine with one, give a CPU build as vllm.command, or set vllm.use to auto.",
         )
-    baseline = vllm and (settings.baseline == "always" or (settings.baseline == "auto" and _fits(source, machine)))
+    fits = _fits(source, next(profiles_for(recipe.serve.vllm, BASELINE, target)), machine)
+    baseline = vllm and (settings.baseline == "always" or (settings.baseline == "auto" and fits))
     has_ggufs = any(name != BASELINE and name not in checkpoints for name in variants)
     # Without a baseline in vLLM, fidelity comes from the repack.
     return Engines(target, has_ggufs or not checkpoints or not baseline, vllm, baseline)
 
 
-def _fits(source: Source, machine: Machine) -> bool:
-    memory = sum(gpu.memory_bytes or machine.memory_bytes for gpu in machine.gpus) or machine.memory_bytes
+def _fits(source: Source, profile: Profile, machine: Machine) -> bool:
+    """vLLM takes one GPU, unless its flags say more."""
+    sizes = (profile.value_of(*flags) or "" for flags in _PARALLEL_FLAGS)
+    gpus = machine.gpus[: math.prod(int(size) for size in sizes if size.isdigit())]
+    memory = sum(gpu.memory_bytes or machine.memory_bytes for gpu in gpus) or machine.memory_bytes
     return sum(source.files[name] for name in source.weights) <= _ROOM_FOR_WEIGHTS * memory

@@ -1,13 +1,15 @@
 """Puts a profile together from a recipe's parts. Later flags win: base, features, speculation, overrides."""
 
 import json
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field
 
 from quantship.frozen import Frozen
-from quantship.recipe.fields import Environment, Private, Word
+from quantship.recipe.fields import Environment, Options, Private, Word
 from quantship.recipe.serve import DEFAULT_PROFILE, EngineServing, Flags, Override, ProfileSettings
 from quantship.variant.names import canonical_name
 
@@ -20,7 +22,7 @@ class Speculative(Frozen):
     method: str
     tokens: int
     draft: Annotated[str, Private] | None = None
-    options: dict[str, JsonValue] = Field(default_factory=dict)
+    options: Options = Field(default_factory=dict)
 
     def vllm_args(self, model: str | None = None, revision: str | None = None) -> tuple[str, str]:
         """`model` stands for the draft, where that is on disk or pinned."""
@@ -38,6 +40,19 @@ class Profile(Frozen):
     """Without the flags that turn speculation on, which name a file."""
     env: Environment = Field(default_factory=dict)
     speculative: Speculative | None = None
+
+    def value_of(self, *flags: str) -> str | None:
+        """Of the last of these flags, however it is spelled."""
+        value = None
+        for word, following in zip(self.args, (*self.args[1:], ""), strict=False):
+            flag, equals, attached = word.partition("=")
+            if flag.replace("_", "-") in flags:
+                value = attached if equals else following
+        return value
+
+    def local_files(self) -> list[Path]:
+        words = [*(word.partition("=")[2] if word.startswith("-") else word for word in self.args), *self.env.values()]
+        return [Path(word) for word in words if word.startswith("/") and os.path.isfile(word)]  # noqa: PTH113
 
     def public(self) -> "Profile":
         """Without local folders and credentials."""

@@ -41,11 +41,13 @@ class RecipeFacts:
     drafts: Mapping[str, tuple[str, str]]
     """By speculative mode, the draft's repo and commit."""
     updated: datetime.date
+    weights_only_targets: tuple[str, ...] = ()
+    """Where a W4A4 checkpoint passed without FP4 kernels. That earns no mark."""
 
 
 def vllm_recipe(facts: RecipeFacts, serving: EngineServing, targets: Sequence[str]) -> str:
     named = (target for override in serving.overrides for target in override.targets)
-    every_target = list(dict.fromkeys([*targets, *named, *facts.verified_targets]))
+    every_target = list(dict.fromkeys([*targets, *named, *facts.verified_targets, *facts.weights_only_targets]))
     hardware = {target: key for target in every_target if (key := _hardware_key(target))}
     profiles = [each for each in profiles_for(serving, facts.variant, None) if each.name not in facts.failed_profiles]
     parts = Parts(serving, facts.variant)
@@ -164,10 +166,14 @@ def _guide(facts: RecipeFacts, profiles: Sequence[Profile], targets: Sequence[st
     unlisted = ", ".join(target for target in targets if not _hardware_key(target))
     unpinned = {p.speculative.mode: None for p in profiles if p.speculative and p.speculative.draft}.keys()
     unpinned_modes = ", ".join(mode for mode in unpinned if mode not in facts.drafts)
+    local_files = ", ".join(sorted({path.name for profile in profiles for path in profile.local_files()}))
     claims = [
         f"It passed quantship's gate in vLLM {facts.vllm_version} on: {verified}."
         if verified
         else "It is not verified in vLLM on any hardware.",
+        facts.weights_only_targets
+        and f"It passed the gate on {', '.join(facts.weights_only_targets)} without FP4 kernels, which shows no W4A4.",
+        local_files and f"The flags name files that are not in the release: {local_files}.",
         others and f"It is not verified on: {others}. The flags for them are the recipe's, and no more than that.",
         unlisted and f"This format has no name for {unlisted}, so it holds no mark and no flags of their own for them.",
         facts.failed_profiles and f"These profiles failed, and are not offered: {', '.join(facts.failed_profiles)}.",

@@ -34,7 +34,6 @@ class Evidence:
     corpus: Corpus
     imatrix: StoredFile | None
     tools: Mapping[str, str]
-    target: str
 
 
 @dataclass
@@ -44,11 +43,14 @@ class _Folder:
     written: dict[str, bytes] = field(default_factory=dict)
     projector: str | None = None
 
-    def add(self, outcome: Outcome, entry: VariantEntry) -> None:
-        self.entries.append(entry)
+    def add_transcripts(self, outcome: Outcome) -> None:
         for run in outcome.runs:
             if run.report and run.transcripts:
                 self.written[run.transcripts] = "".join(f"{a.model_dump_json()}\n" for a in run.report.answers).encode()
+
+    def add(self, outcome: Outcome, entry: VariantEntry) -> None:
+        self.entries.append(entry)
+        self.add_transcripts(outcome)
         if entry.released:
             self.stored |= outcome.files
             if isinstance(outcome.artifact, Artifact) and (projector := outcome.artifact.projector):
@@ -66,32 +68,35 @@ def assemble(store: Store, evidence: Evidence, outcomes: Sequence[Outcome]) -> R
     """The baseline is the first outcome. Every folder's manifest has it, beside the folder's own variants."""
     request, model = evidence.request, evidence.checkpoint.name
     names = {outcome.name: _folder_name(model, outcome.name) for outcome in outcomes}
-    is_baseline_shipped = BASELINE in request.variants.names and outcomes[0].artifact is not None
+    is_baseline_shipped = BASELINE in request.variants.names and request.engines.llama_cpp
     wanted = [name for variant, name in names.items() if variant != BASELINE or is_baseline_shipped]
     folders = {name: _Folder() for name in sorted(wanted, key=names[BASELINE].__ne__) or [names[BASELINE]]}
     names[BASELINE] = first = next(iter(folders))
 
-    entries = []
-    for outcome in outcomes:
-        entry = outcome.entry(
-            names[outcome.name], outcome.name in request.variants.names, request.recipe, this_machine()
-        )
+    def entry_of(outcome: Outcome, folder: str, is_wanted: bool) -> VariantEntry:
+        return outcome.entry(folder, is_wanted, request.recipe, this_machine())
+
+    for name, folder in folders.items():
+        is_gguf = name == _folder_name(model, BASELINE)
+        own = outcomes[0].as_baseline_of("vllm" if request.engines.vllm_baseline and not is_gguf else "llama.cpp")
+        folder.add(own, entry_of(own, name, is_gguf and is_baseline_shipped))
+    # As a whole, the baseline has the runs of both engines, and is released if its GGUF is.
+    shipped = folders[first].entries[0].model_dump(include={"released", "clearance", "path"})
+    entries = [entry_of(outcomes[0], first, is_wanted=False).model_copy(update=shipped)]
+    folders[first].add_transcripts(outcomes[0])
+    for outcome in outcomes[1:]:
+        folder, entry = folders[names[outcome.name]], entry_of(outcome, names[outcome.name], is_wanted=True)
         entries.append(entry)
-        folders[entry.folder or first].add(outcome, entry)
-        if outcome.name == BASELINE:
-            elsewhere = entry.model_copy(update={"released": False, "clearance": "none", "path": None})
-            for other in list(folders.values())[1:]:
-                other.add(outcome, elsewhere)
+        folder.add(outcome, entry)
         if isinstance(outcome.artifact, Export) and entry.released:
-            text = serve_recipe(request, outcome.artifact, entry)
-            folders[names[outcome.name]].written[RECIPE_NAME] = text.encode()
+            folder.written[RECIPE_NAME] = serve_recipe(request, outcome.artifact, entry).encode()
     _add_shared_files(evidence, folders)
 
     manifest = _manifest(evidence, entries, folders[first])
     parent = store.home / "releases" / model / release_id(manifest)
     for name, folder in folders.items():
-        own = _manifest(evidence, folder.entries, folder).model_dump_json(indent=2)
-        fill(parent / name, folder.stored, folder.written | {MANIFEST_NAME: f"{own}\n".encode()})
+        text = _manifest(evidence, folder.entries, folder).model_dump_json(indent=2)
+        fill(parent / name, folder.stored, folder.written | {MANIFEST_NAME: f"{text}\n".encode()})
     paths = {
         entry.name: parent / names[entry.name] / entry.path if entry.path else outcome.stored_path
         for outcome, entry in zip(outcomes, entries, strict=True)
@@ -132,14 +137,16 @@ def _uses_imatrix(entry: VariantEntry) -> bool:
 def _manifest(evidence: Evidence, entries: Sequence[VariantEntry], folder: _Folder) -> Manifest:
     request, corpus = evidence.request, evidence.corpus
     imatrix = evidence.imatrix if any(map(_uses_imatrix, entries)) else None
-    others = (target for target in request.recipe.targets if target != evidence.target)
+    # The engines can differ: without nvcc, llama.cpp runs on the CPU of a machine that has GPUs.
+    measured = [run.target for entry in reversed(folder.entries) for run in entry.runs] or [request.engines.target]
+    others = (target for target in request.recipe.targets if target not in measured)
     return Manifest(
         verdict="pass" if all(entry.verdict == "pass" for entry in entries) else "fail",
         blame=next((entry.blame for entry in entries if entry.blame), None),
         source=source_entry(evidence.checkpoint),
         recipe=request.recipe.public(),
         tools=dict(evidence.tools),
-        target=evidence.target,
+        target=measured[0],
         targets_not_measured=tuple(others),
         machine=this_machine(),
         calibration=_text_entry(corpus.calibration) if corpus.calibration else None,

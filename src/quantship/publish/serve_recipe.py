@@ -16,7 +16,7 @@ RECIPE_NAME = "vllm-recipe.yaml"
 def serve_recipe(request: Request, export: Export, entry: VariantEntry) -> str:
     recipe, location, contents = request.recipe, request.source.location, read_export_contents(export)
     runs = [run for run in entry.runs if run.engine == "vllm"]
-    was_gated = bool(runs) and recipe.gate.depth != "static"
+    passed_on = (runs[0].target,) if runs and recipe.gate.depth != "static" else ()
     facts = RecipeFacts(
         model=export.model,
         model_id=entry.folder or export.model,
@@ -28,7 +28,8 @@ def serve_recipe(request: Request, export: Export, entry: VariantEntry) -> str:
         context_tokens=contents.context_tokens,
         is_moe=contents.is_moe,
         vllm_version=runs[0].engine_version if runs else recipe.vllm.version or LOCK.version_of("vllm"),
-        verified_targets=(runs[0].target,) if was_gated else (),
+        verified_targets=() if entry.w4a4_verified is False else passed_on,
+        weights_only_targets=passed_on if entry.w4a4_verified is False else (),
         failed_profiles=tuple(run.profile.name for run in runs if run.verdict == "fail"),
         drafts={
             run.profile.speculative.mode: (run.draft.repo, run.draft.commit)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, SerializationInfo, ValidationInfo, WrapSerializer
+from pydantic import AfterValidator, BeforeValidator, JsonValue, SerializationInfo, ValidationInfo, WrapSerializer
 
 from quantship.errors import did_you_mean
 from quantship.process import without_credentials
@@ -45,6 +45,11 @@ def _hide_when_public(value: object, _handler: object, info: SerializationInfo) 
     return value.name if isinstance(value, Path) else public_text(str(value))
 
 
+def _options_when_public(value: dict[str, JsonValue], _handler: object, info: SerializationInfo) -> JsonValue:
+    is_public = (info.context or {}).get("public")
+    return dict(json.loads(public_text(json.dumps(value)))) if is_public else value
+
+
 def _split_names(value: object) -> object:
     names = as_list(value)
     if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
@@ -61,7 +66,7 @@ def _as_word(value: object) -> object:
     return json.dumps(value) if isinstance(value, int | float | dict) else value
 
 
-def _no_secret(name: str) -> str:
+def no_secret(name: str) -> str:
     if _SECRET.search(name):
         raise ValueError("a recipe is published with its release, so set secrets in the environment instead")
     return name
@@ -85,4 +90,5 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
 TargetName = Annotated[str, AfterValidator(_known_target)]
 TargetNames = Annotated[tuple[TargetName, ...], BeforeValidator(_split_names)]
 Word = Annotated[str, BeforeValidator(_as_word), Private]
-Environment = dict[Annotated[str, AfterValidator(_no_secret)], Word]
+Options = Annotated[dict[str, JsonValue], WrapSerializer(_options_when_public, when_used="json")]
+Environment = dict[Annotated[str, AfterValidator(no_secret)], Word]

@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Collection, Iterable
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from quantship.errors import did_you_mean
 from quantship.frozen import Frozen
-from quantship.recipe.fields import Environment, NameOrPath, Names, TargetNames, Word, lower
+from quantship.recipe.fields import Environment, NameOrPath, Names, Options, TargetNames, Word, lower
 
 DEFAULT_PROFILE = "default"
 Label = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -62,7 +62,7 @@ class Speculation(Feature):
     draft: NameOrPath | None = None
     """A Hub repo, with an optional `@revision`, or a folder."""
     tokens: PositiveInt = 3
-    options: dict[str, JsonValue] = Field(default_factory=dict)
+    options: Options = Field(default_factory=dict)
     """Further keys of vLLM's speculative JSON."""
     variants: Names = ()
     """Left out, all."""
@@ -82,7 +82,7 @@ class Override(Flags):
     variants: Names = ()
     targets: TargetNames = ()
     speculative: Names = ()
-    options: dict[str, JsonValue] = Field(default_factory=dict)
+    options: Options = Field(default_factory=dict)
     """Keys of vLLM's speculative JSON."""
 
 

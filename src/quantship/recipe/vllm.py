@@ -1,18 +1,25 @@
 """The recipe's `vllm` section: which vLLM serves, and when."""
 
+import re
 import shlex
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
 from quantship.frozen import Frozen
-from quantship.recipe.fields import NameOrPath, TargetName, lower
+from quantship.recipe.fields import NameOrPath, TargetName, lower, no_secret
 
 VERSION_PATTERN = r"^\d+\.\d+(\.\d+)*((a|b|rc)\d+)?(\.(post|dev)\d+)*$"
 
 
 def _words(value: object) -> object:
     return shlex.split(value) if isinstance(value, str) else value
+
+
+def _sets_no_secret(words: tuple[str, ...]) -> tuple[str, ...]:
+    for name in re.findall(r"(\w+)=", " ".join(words)):
+        no_secret(name)
+    return words
 
 
 def _yaml_words(value: object) -> object:
@@ -24,7 +31,7 @@ class VllmOrigin(Frozen):
 
     version: Annotated[str, Field(pattern=VERSION_PATTERN)] | None = None
     """Another release, which gets a toolchain of its own."""
-    command: Annotated[tuple[NameOrPath, ...], BeforeValidator(_words)] = ()
+    command: Annotated[tuple[NameOrPath, ...], BeforeValidator(_words), AfterValidator(_sets_no_secret)] = ()
     """Your own `vllm`. `serve` and its arguments are added to it."""
     image: str | None = None
     """A container image that has `vllm` on its path."""
