@@ -99,16 +99,26 @@ def _require_system_packages(job: Job) -> None:
     if missing := [tool for tool in ("cc", "c++", "nm") if not shutil.which(tool)]:
         cause = f"vLLM has to be compiled, and there is no {' or '.join(missing)}."
         raise InputError(cause, "Install a compiler (Debian: apt install build-essential).")
-    if subprocess.run(["c++", "-E", "-"], input=b"#include <numa.h>\n", capture_output=True).returncode == 0:
-        return
-    if os.geteuid() != 0 or not shutil.which("apt-get"):
-        raise InputError(
-            "vLLM needs libnuma's headers, which are missing.",
-            "Install them (Debian: sudo apt install libnuma-dev; Fedora: sudo dnf install numactl-devel).",
-        )
-    apt = ["apt-get", "--yes", "--option", "DPkg::Lock::Timeout=120"]
-    job.run("apt-get", [*apt, "update"])
-    job.run("apt-get", [*apt, "install", "libnuma-dev"], env={"DEBIAN_FRONTEND": "noninteractive"})
+    packages = {
+        "numa.h": ("libnuma-dev", "numactl-devel"),
+        "Python.h": (f"python{sysconfig.get_python_version()}-dev", "python3-devel"),
+    }
+    wanted = [debian for header, (debian, _) in packages.items() if not _has_header(header)]
+    if wanted and os.geteuid() == 0 and shutil.which("apt-get"):
+        apt = ["apt-get", "--yes", "--option", "DPkg::Lock::Timeout=120"]
+        job.run("apt-get", [*apt, "update"])
+        job.run("apt-get", [*apt, "install", *wanted], env={"DEBIAN_FRONTEND": "noninteractive"})
+    for header, (debian, fedora) in packages.items():
+        if not _has_header(header):
+            raise InputError(
+                f"vLLM needs the header {header}, which is missing.",
+                f"Install it (Debian: sudo apt install {debian}; Fedora: sudo dnf install {fedora}).",
+            )
+
+
+def _has_header(name: str) -> bool:
+    command = ["c++", "-E", "-I", sysconfig.get_path("include"), "-"]
+    return subprocess.run(command, input=f"#include <{name}>\n".encode(), capture_output=True).returncode == 0
 
 
 def _install(job: Job, arguments: Command, env: dict[str, str] | None = None) -> None:

@@ -18,6 +18,7 @@ ATTENTION = "backbone.layers.2.mixer"
 Q, OUT = f"{ATTENTION}.q_proj", f"{ATTENTION}.o_proj"
 EXPERT = "backbone.layers.1.mixer.experts.5.up_proj"
 DENSE = "model.layers.0.mlp"
+BIAS = "model.layers.2.mlp.experts.e_score_correction_bias"
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +56,10 @@ def drop(prefix):
 
 def put(name, dtype, codes):
     return lambda copy: copy.tensors.update({name: (dtype, codes)})
+
+
+def narrow(name):
+    return lambda copy: put(name, "BF16", ((copy[name].view("u4") + 0x8000) >> 16).astype("u2"))(copy)
 
 
 def swap_nibbles(copy):
@@ -111,6 +116,8 @@ TENSOR_DAMAGE = {
     "expert's input scale zero": ("w4a4", fill(f"{EXPERT}.input_scale", 0), {"experts"}, EXPERT),
     "KV scale missing": ("w4a4", drop(f"{ATTENTION}.v_proj.v_scale"), {"kv_scales"}, "v_scale"),
     "KV scale zero": ("w4a4", fill(f"{ATTENTION}.k_proj.k_scale", 0), {"kv_scales"}, "k_scale"),
+    "KV scale per head": ("w4a4", put(f"{ATTENTION}.k_proj.k_scale", "F32", np.ones(2, "f4")), {"kv_scales"}, "one"),
+    "F32 bias narrowed": ("w4a16", narrow(BIAS), {"weights"}, BIAS),
     "nibbles swapped": ("w4a4", swap_nibbles, {"weights"}, OUT),
     "global scale a fifth off": ("w4a4", multiply(f"{OUT}.weight_scale_2", 1.2), {"weights"}, OUT),
     "global scale far too small": ("w4a4", multiply(f"{OUT}.weight_scale_2", 1e-4), {"weights"}, OUT),
@@ -158,6 +165,17 @@ def test_damage_to_files_is_found_by_its_rule(findings_after, name):
     assert findings_after("w4a4", damage_files=damage).keys() == {check}
 
 
+def test_a_declaration_that_vllm_refuses_is_rejected(findings_after):
+    def damage(copy):
+        copy.edit_json("config.json", lambda config: config["quantization_config"].update(quant_method="gptq"))
+
+    assert findings_after("w4a16", damage_files=damage).keys() == {"declaration"}
+
+
+def test_a_lost_mtp_file_is_rejected(findings_after):
+    assert "mtp.layers.0" in findings_after("w4a16", damage_files=remove("mtp.safetensors"))["mtp_and_vision"]
+
+
 def test_a_fused_layer_quantized_in_part_is_rejected(exports, findings_after):
     source = read_tensors([exports("w4a4").checkpoint.folder / "model.safetensors"])
 
@@ -182,6 +200,13 @@ def test_experts_that_calibration_missed_are_rejected_unless_the_recipe_allows_t
     lenient = replace(modelopt, settings=ModelOptSettings(allow_unreached_experts=True))
     assert [finding.severity for finding in audit(store, lenient, export, checkpoint)] == ["warning"]
     assert [run.reused for run in store.runs] == [False, True]
+
+
+def test_a_text_that_ended_is_not_blamed_on_the_cap(store, modelopt, tiny):
+    export = made("capped", modelopt, tiny, settings={}).export
+    (finding,) = audit(store, modelopt, export, None)
+    assert "The text ended" in finding.message
+    assert "max_calibration_tokens" not in finding.message
 
 
 def test_a_source_with_stacked_experts_is_compared_expert_by_expert(exports, store, modelopt, tmp_path):

@@ -115,3 +115,15 @@ def test_the_staged_view_holds_code_only_where_it_is_allowed(tmp_path, store, al
         assert (view.folder / "modeling.py").exists() == allow_code
         assert ("auto_map" in (view.folder / "config.json").read_text()) == allow_code
     assert (tmp_path / "model" / "config.json").read_bytes() == files["config.json"]
+
+
+def test_an_mtp_file_outside_the_index_is_fetched_and_kept_from_the_converter(hub, store):
+    hub.push("org/model", checkpoint_files())
+    plain = obtain(store, resolve("org/model"))
+    hub.push("org/model", checkpoint_files() | {"model-mtp.safetensors": b"head"})
+    checkpoint = obtain(store, resolve("org/model"))
+    assert (checkpoint.folder / "model-mtp.safetensors").read_bytes() == b"head"
+    assert checkpoint.for_gguf.sha256 == plain.sha256
+    assert checkpoint.digest_without_weights == plain.digest_without_weights
+    named = obtain(store, resolve("org/model", extra_files=["model-mtp.safetensors"]))
+    assert named.for_gguf.digest == checkpoint.digest

@@ -23,8 +23,12 @@ LEAST_TOKENS = 1024
 # Each costs an import of torch, so each shows several settings.
 CASES = {
     "w4a4": ("nemotron-h", "NVFP4", {"modelopt": {"layers": "all", "kv_cache": "fp8", "exclude": ["layers.3"]}}),
-    "capped": ("nemotron-h", "NVFP4", {}),
-    "w4a16": ("laguna", "NVFP4", {"modelopt": {"scheme": "W4A16", "layers": "all", "exclude": "layers.1.*.k_proj"}}),
+    "capped": ("nemotron-h", "NVFP4", {"modelopt": {"max_calibration_tokens": 3 * 512}}),
+    "w4a16": (
+        "deep-laguna",
+        "NVFP4",
+        {"modelopt": {"scheme": "W4A16", "layers": "all", "exclude": ["layers.1", "layers.3.*.k_proj"]}},
+    ),
     "fp8": ("deci", "FP8", {"source": {"allow_code": True}}),
 }
 
@@ -35,11 +39,11 @@ class Made:
     export: Export
 
 
-def made(case, modelopt, tiny) -> Made:
+def made(case, modelopt, tiny, settings=None) -> Made:
     """The store beside the tiny checkpoints shares the work between test files."""
-    model, variant, settings = CASES[case]
+    model, variant, usual = CASES[case]
     store = Store(tiny[model].parent / "home")
-    recipe = Recipe.model_validate({"variants": [variant], **settings})
+    recipe = Recipe.model_validate({"variants": [variant], **(usual if settings is None else settings)})
     checkpoint = obtain(store, resolve_source(str(tiny[model]), recipe.source))
     corpus = narrow_corpus(store, modelopt, tiny)
     if case == "capped":

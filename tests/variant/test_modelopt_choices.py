@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from quantship.source.source import Source
 from quantship.target.machine import Gpu, Machine
 from quantship.variant.modelopt.formats import E4M3, decode_nvfp4, nearest_fp8, nearest_nvfp4
 from quantship.variant.modelopt.layers import choose_layers
-from quantship.variant.modelopt.obstacles import obstacle
+from quantship.variant.modelopt.obstacles import obstacle, warnings
 
 CPU = Machine(platform="linux-x86_64", cpu="any", cores=2, memory_bytes=1 << 34, gpus=())
 MOE = {"num_experts": 4}
@@ -133,6 +134,33 @@ def test_what_lifts_an_obstacle():
     assert obstacle("NVFP4", source_with(OWN_CODE | {"model_type": "laguna"}), Recipe(), CPU) is None
     intel_mac = CPU.model_copy(update={"platform": "darwin-x86_64"})
     assert "not released" in obstacle("FP8", source_with({}), Recipe(), intel_mac).cause
+
+
+def test_awq_clip_is_refused_where_it_would_pass_over_experts():
+    with_gpu = CPU.model_copy(update={"gpus": (Gpu(name="H100", memory_bytes=80 << 30),)})
+    recipe = Recipe(modelopt={"method": "awq-clip"})
+    assert "routed experts" in obstacle("NVFP4", source_with(MOE), recipe, with_gpu).cause
+    assert obstacle("NVFP4", source_with({}), recipe, with_gpu) is None
+    assert obstacle("FP8", source_with(MOE), recipe, with_gpu) is None
+    with pytest.raises(InputError, match="routed experts"):
+        chosen(MOE, method="awq-clip", exclude="layers.1")
+    assert chosen(MOE, method="awq-clip", layers="all", exclude="experts")[1] == (MLP | MAMBA | ATTENTION) - EXPERTS
+
+
+def test_many_experts_and_only_the_built_in_text_get_a_note():
+    source = source_with({"num_experts": 256})
+    (note,) = warnings("NVFP4", source, Recipe(), CPU)
+    assert "--calibration" in note
+    assert warnings("NVFP4", source, Recipe(calibration={"dataset": "org/text"}), CPU) == []
+    assert warnings("NVFP4", source, Recipe(modelopt={"scheme": "W4A16"}), CPU) == []
+    assert warnings("NVFP4", source_with(MOE), Recipe(), CPU) == []
+
+
+@pytest.mark.parametrize(("gpu_bytes", "notes"), [(None, 1), (8 << 30, 1), (80 << 30, 0)])
+def test_weights_beyond_all_memory_get_a_note(gpu_bytes, notes):
+    source = replace(source_with({}), files={"model.safetensors": 60 * 10**9})
+    machine = CPU.model_copy(update={"gpus": (Gpu(name="any", memory_bytes=gpu_bytes),)})
+    assert ["60.0 GB of weights" in note for note in warnings("FP8", source, Recipe(), machine)] == [True] * notes
 
 
 def test_plain_rounding_picks_the_nearest_value_of_each_format():

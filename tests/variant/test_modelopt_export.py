@@ -14,6 +14,7 @@ from quantship.variant.modelopt.contents import read_export_contents, read_heade
 from quantship.variant.modelopt.obstacles import native_model_types
 from quantship.variant.modelopt.quantize import calibration_facts
 from quantship.variant.modelopt.repack import repack
+from quantship.variant.modelopt.tensors import read_tensors
 from tests.support.exports import LEAST_TOKENS, Copy, made, narrow_corpus
 
 pytestmark = pytest.mark.real
@@ -58,9 +59,28 @@ def test_the_default_for_a_mamba_moe_keeps_mamba_and_attention(exports):
 def test_exclusions_go_by_the_sources_names_and_take_a_fused_layer_whole(exports):
     assert {module.split(".")[2] for module in read_headers(exports("w4a4").export).quantized} == {"0", "1", "2"}
     quantized = read_headers(exports("w4a16").export).quantized
-    for layer, parts in ((1, "go"), (2, "gkoqv")):
+    for layer, parts in ((3, "go"), (2, "gkoqv")):
         assert sorted(module[-6] for module in quantized if f".{layer}.self_attn" in module) == list(parts)
     assert "mlp.shared_expert.up_proj" in kinds_of(quantized)
+
+
+def test_excluding_layer_1_leaves_layer_10_quantized(exports):
+    layers = {int(module.split(".")[2]) for module in read_headers(exports("w4a16").export).quantized}
+    assert layers == set(range(11)) - {1}
+
+
+@pytest.mark.parametrize("case", ["w4a4", "w4a16"])
+def test_f32_tensors_keep_their_type_and_their_bytes(exports, case):
+    source = read_tensors([exports(case).checkpoint.folder / "model.safetensors"])
+    wide = {name: tensor.stored().tobytes() for name, tensor in source.items() if tensor.dtype == "F32"}
+    exported = read_headers(exports(case).export).tensors
+    assert wide
+    assert {name: exported[name].stored().tobytes() for name in wide} == wide
+
+
+def test_an_mtp_head_in_a_file_of_its_own_survives(exports, tiny):
+    file = exports("w4a16").export.files["mtp.safetensors"]
+    assert file.path.read_bytes() == (tiny["deep-laguna"] / "mtp.safetensors").read_bytes()
 
 
 def test_w4a16_has_no_input_scales_and_runs_no_text(exports):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pydantic import TypeAdapter
 
 from quantship.errors import BadArtifactError
+from quantship.gate.audit_declaration import declaration_faults
 from quantship.gate.audit_parity import parity_faults
 from quantship.gate.audit_rules import Fault, export_faults
 from quantship.gate.audit_weights import weight_faults
@@ -33,13 +34,13 @@ def audit(store: Store, modelopt: ModelOpt, export: Export, checkpoint: Checkpoi
         except BadArtifactError as error:
             findings = [Finding(check=error.check, severity="error", message=error.message)]
         else:
-            faults = list(export_faults(headers))
+            faults = [*export_faults(headers), *declaration_faults(headers)]
             if checkpoint:
                 faults += [*parity_faults(export, checkpoint), *weight_faults(headers, checkpoint, job.activity)]
             findings = _grouped(faults)
         (job.folder / _RESULT).write_bytes(_FINDINGS.dump_json(findings))
 
-    inputs = {"export": export.digest, "source": checkpoint and checkpoint.digest, "method": 1}
+    inputs = {"export": export.digest, "source": checkpoint and checkpoint.digest, "method": 2}
     output = store.run(Step("audit", export.model, export.variant, inputs), run)
     # No hash covers these two.
     unstored = [*_file_modes(export), *_unreached_experts(export, modelopt.settings.allow_unreached_experts)]
@@ -58,9 +59,13 @@ def _unreached_experts(export: Export, are_allowed: bool) -> Iterator[Fault]:
     if not (calibration := export.calibration):
         return
     problem = f"Experts that none of {calibration.tokens:,} calibration tokens reached"
+    if calibration.text_ends_before_cap:
+        advice = "The text ended there: give a longer and more varied one with --calibration"
+    else:
+        advice = "Calibration met its cap: raise modelopt.max_calibration_tokens, give more varied text"
     next_step = (
-        "Give more varied text with --calibration, raise modelopt.max_calibration_tokens, or set modelopt.scheme to "
-        "W4A16. For experts that the model never uses, set modelopt.allow_unreached_experts."
+        f"{advice}, or set modelopt.scheme to W4A16. "
+        "For experts that the model never uses, set modelopt.allow_unreached_experts."
     )
     for expert in calibration.unreached_experts:
         fault = Fault("experts", problem, expert, next_step)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from quantship.gate.audit_rules import Fault
 from quantship.source.checkpoint import Checkpoint
 from quantship.text_files import parse_json_object, read_text
+from quantship.variant.modelopt.assemble import carried_files
 from quantship.variant.modelopt.contents import CONFIG, read_json
 from quantship.variant.modelopt.export import Export
-from quantship.variant.modelopt.quantize import carried_files
 
 _TOKENIZER_WORDS = ("token", "vocab", "merges", "tekken", ".model")
 

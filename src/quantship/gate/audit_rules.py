@@ -1,6 +1,5 @@
-"""The audit's rules that need nothing but the export."""
+"""The audit's rules for an export's scales and towers, which need no source."""
 
-import fnmatch
 import math
 import re
 from collections import defaultdict
@@ -12,7 +11,7 @@ import numpy as np
 
 from quantship.variant.modelopt.contents import SCALES, Headers
 from quantship.variant.modelopt.formats import BLOCK_WEIGHTS
-from quantship.variant.modelopt.names import experts_of, fusion_of, is_linear, is_tower
+from quantship.variant.modelopt.names import experts_of, fusion_of, is_tower
 from quantship.variant.modelopt.tensors import Tensor
 
 _KEY_PROJECTION = re.compile(r"(.*)\.(k_proj|qkv_proj|kv_b_proj|query_key_value)\.weight")
@@ -31,7 +30,7 @@ class Fault:
 
 
 def export_faults(headers: Headers) -> Iterator[Fault]:
-    for rule in (_scales, _fused_scales, _exclude_list, _kv_scales, _towers):
+    for rule in (_scales, _fused_scales, _kv_scales, _towers):
         yield from rule(headers)
 
 
@@ -101,28 +100,6 @@ def _fused_scales(headers: Headers) -> Iterator[Fault]:
             yield Fault("fused_scales", "Global scales that differ within one fused layer", f"{group}.{name}")
 
 
-def _exclude_list(headers: Headers) -> Iterator[Fault]:
-    if len(set(headers.declarations.values())) > 1:
-        files = " and ".join(headers.declarations)
-        yield Fault("exclude_list", "Files that disagree on the scheme, the KV cache or the exclude list", files)
-    pattern = re.compile("|".join(map(fnmatch.translate, sorted(headers.declared.excluded))))
-    quantized = headers.quantized
-    precisions: dict[str, set[bool]] = defaultdict(set)
-    for name, tensor in headers.weights.items():
-        module = name.removesuffix(".weight")
-        if module not in quantized and not is_linear(name, tensor.shape):
-            continue
-        is_listed = any(pattern.fullmatch(part) for part in (module, experts_of(module)) if part)
-        precisions[experts_of(module) or fusion_of(module)].add(module in quantized)
-        if is_listed and module in quantized:
-            yield Fault("exclude_list", "Layers that are quantized, and on the exclude list", module)
-        elif not is_listed and module not in quantized:
-            yield Fault("exclude_list", "Layers that are neither quantized nor on the exclude list", module)
-    for group, found in precisions.items():
-        if len(found) > 1:
-            yield Fault("exclude_list", "Fused layers that are quantized only in part", group)
-
-
 def _kv_scales(headers: Headers) -> Iterator[Fault]:
     scales = {f"{m[1]}.{m[2]}": t for name, t in headers.tensors.items() if (m := _KV_SCALE.fullmatch(name))}
     if not headers.declared.kv_cache:
@@ -134,6 +111,8 @@ def _kv_scales(headers: Headers) -> Iterator[Fault]:
     for name in wanted or scales or ["k_scale", "v_scale"]:
         if name not in scales:
             yield Fault("kv_scales", "KV scales that are declared and missing", name)
+        elif math.prod(scales[name].shape) != 1:
+            yield Fault("kv_scales", "KV scales that are not one number", name)
         elif not _is_positive(scales[name]):
             yield Fault("kv_scales", "KV scales that are not finite and positive", name)
 

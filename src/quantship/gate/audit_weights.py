@@ -12,8 +12,9 @@ from quantship.source.checkpoint import Checkpoint
 from quantship.target.machine import this_machine
 from quantship.variant.modelopt.contents import Headers, is_quantized, shape_of
 from quantship.variant.modelopt.formats import Floats, decode_nvfp4, nearest_fp8, nearest_nvfp4
-from quantship.variant.modelopt.names import is_output, is_tower
-from quantship.variant.modelopt.tensors import Tensor, read_tensors
+from quantship.variant.modelopt.names import is_embedding, is_output, is_tower
+from quantship.variant.modelopt.originals import read_originals
+from quantship.variant.modelopt.tensors import Tensor
 
 _SLAB_WEIGHTS = 1 << 18
 _MOST_THREADS = 8
@@ -29,10 +30,9 @@ _RECOMPUTED = (".inv_freq", ".position_ids", ".masked_bias")
 
 def weight_faults(headers: Headers, checkpoint: Checkpoint, activity: Activity) -> Iterator[Fault]:
     ours = headers.weights
-    theirs = _as_exported(read_tensors(checkpoint.folder / name for name in checkpoint.source.weights), ours)
-    is_tied = headers.text_config.get("tie_word_embeddings", True)
+    theirs = read_originals(checkpoint, ours)
     for name in sorted(theirs.keys() - ours.keys()):
-        if not (name.endswith(_RECOMPUTED) or (is_tied and is_output(name))):
+        if not (name.endswith(_RECOMPUTED) or _is_tied_output(headers, name, theirs)):
             check = "mtp_and_vision" if is_tower(name, headers.text_config) else "tensors"
             yield Fault(check, "Tensors of the source that are missing", name)
     for name in sorted(ours.keys() - theirs.keys()):
@@ -49,25 +49,11 @@ def weight_faults(headers: Headers, checkpoint: Checkpoint, activity: Activity) 
             pool.shutdown(cancel_futures=True)
 
 
-def _as_exported(source: Mapping[str, Tensor], exported: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """ModelOpt splits stacked experts, and names a bare model's tensors as those of one with a head."""
-    prefixed = {name.partition(".")[2]: name for name in exported if name not in source}
-    tensors: dict[str, Tensor] = {}
-    for name, tensor in source.items():
-        if name not in exported and len(tensor.shape) == 3 and ".experts." in name:
-            tensors |= _split_experts(name, tensor)
-        else:
-            tensors[name if name in exported else prefixed.get(name, name)] = tensor
-    return tensors
-
-
-def _split_experts(name: str, stack: Tensor) -> dict[str, Tensor]:
-    experts, _, projection = name.removesuffix(".weight").rpartition(".")
-    parts = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
-    count, rows, width = stack.shape
-    matrices = stack.reshaped(count * len(parts), rows // len(parts), width)
-    names = (f"{experts}.{index}.{part}.weight" for index in range(count) for part in parts)
-    return {name: matrices.rows(at, at + 1).reshaped(*matrices.shape[1:]) for at, name in enumerate(names)}
+def _is_tied_output(headers: Headers, name: str, source: Mapping[str, Tensor]) -> bool:
+    """Where the config is silent, the default differs from one architecture to the next: the bytes decide."""
+    if not is_output(name) or not headers.text_config.get("tie_word_embeddings", True):
+        return False
+    return any(is_embedding(other) and source[name].equals(source[other]) for other in source.keys() - {name})
 
 
 def _compare(headers: Headers, name: str, source: Tensor) -> Fault | None:
@@ -76,22 +62,10 @@ def _compare(headers: Headers, name: str, source: Tensor) -> Fault | None:
         return Fault("tensors", "Tensors whose shape is not the source's", name)
     with np.errstate(all="ignore"):
         if not is_quantized(name, tensor) or len(source.shape) != 2:
-            is_kept = _is_unchanged(tensor, source)
+            is_kept = tensor.equals(source)
             return None if is_kept else Fault("weights", "Unquantized tensors that differ from the source's", name)
         # Unusable scales are a fault of their own.
         return _judge_quantized(headers, module, source) if has_weight_scales(headers, module) else None
-
-
-def _is_unchanged(tensor: Tensor, source: Tensor) -> bool:
-    """transformers loads a tensor in the config's type, which may be narrower than the stored one."""
-    size = math.prod(source.shape)
-    for start in range(0, size, _SLAB_WEIGHTS):
-        ours, theirs = (t.reshaped(size).rows(start, start + _SLAB_WEIGHTS) for t in (tensor, source))
-        if tensor.dtype == source.dtype and ours.stored().tobytes() == theirs.stored().tobytes():
-            continue
-        if not np.allclose(ours.values(), theirs.values(), rtol=_BF16_ROUNDING, atol=1e-7):
-            return False
-    return True
 
 
 def _judge_quantized(headers: Headers, module: str, source: Tensor) -> Fault | None:

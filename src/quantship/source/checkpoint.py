@@ -1,7 +1,7 @@
 """A source whose files are on this disk, each known by its hash."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantship.files import remove_tree, sha256_json
@@ -39,7 +39,14 @@ class Checkpoint:
 
     @property
     def digest_without_weights(self) -> str:
-        return sha256_json({name: sha for name, sha in self.sha256.items() if name not in self.source.weights})
+        hashes = self.for_gguf.sha256
+        return sha256_json({name: sha for name, sha in hashes.items() if name not in self.source.weights})
+
+    @property
+    def for_gguf(self) -> "Checkpoint":
+        """The converter reads every model*.safetensors that it finds."""
+        hashes = {name: sha for name, sha in self.sha256.items() if name not in self.source.export_only}
+        return replace(self, sha256=hashes)
 
 
 def obtain(store: Store, source: Source) -> Checkpoint:

@@ -52,6 +52,11 @@ def support_files(names: Collection[str], settings: SourceSettings) -> list[str]
     return [name for name in wanted if settings.allow_code or not is_code(name)]
 
 
+def mtp_files(names: Collection[str]) -> list[str]:
+    """An MTP head may lie in a file of its own, which no index names."""
+    return matching(names, ["*mtp*.safetensors"])
+
+
 def weight_files(origin: str, names: Collection[str], read_json: Callable[[str], dict[str, Any]]) -> list[str]:
     """The weights in one format, and their index."""
     for index, pattern in _WEIGHT_LAYOUTS:

@@ -11,7 +11,7 @@ from typing import Any
 from quantship.errors import InputError
 from quantship.recipe.model import SourceSettings
 from quantship.source.hub import HubRepo, open_repo
-from quantship.source.selection import support_files, weight_files
+from quantship.source.selection import mtp_files, support_files, weight_files
 from quantship.text_files import parse_json_object, read_text
 
 
@@ -23,6 +23,8 @@ class Source:
     """The size of each needed file."""
     weights: tuple[str, ...]
     config: Mapping[str, Any]
+    export_only: tuple[str, ...] = ()
+    """The files that a Hugging Face export carries along, and that no GGUF is made from."""
 
     @property
     def is_local(self) -> bool:
@@ -96,5 +98,8 @@ def _select(
         )
     config = read_json("config.json")
     weights = weight_files(origin, sizes, read_json)
-    needed = {file: sizes[file] for file in sorted({*weights, *support_files(sizes, settings)})}
-    return Source(name, location, needed, tuple(file for file in weights if not file.endswith(".json")), config)
+    common = {*weights, *support_files(sizes, settings)}
+    export_only = tuple(file for file in mtp_files(sizes) if file not in common)
+    needed = {file: sizes[file] for file in sorted({*common, *export_only})}
+    shards = tuple(file for file in weights if not file.endswith(".json"))
+    return Source(name, location, needed, shards, config, export_only)

@@ -13,6 +13,7 @@ import psutil
 import pynvml
 
 from quantship.frozen import Frozen
+from quantship.target.memory import total_memory_bytes
 
 
 class Gpu(Frozen):
@@ -41,7 +42,7 @@ def this_machine() -> Machine:
         platform=f"{sys.platform}-{platform.machine()}",
         cpu=_cpu_name(),
         cores=_usable_cores(),
-        memory_bytes=psutil.virtual_memory().total,
+        memory_bytes=total_memory_bytes(),
         gpus=_nvidia_gpus(),
     )
 

@@ -53,6 +53,13 @@ def create_environment(job: Job, lock: Lock, requirements: list[str]) -> None:
     pip(job, ["install", "--constraint", lock.path, *requirements])
 
 
+def replace_cpu_torch(job: Job, options: Command) -> None:
+    """pip prefers a CPU build wherever its settings offer one."""
+    for found in job.folder.glob("venv/lib/*/site-packages/torch-*+cpu.dist-info"):
+        version = found.name.removeprefix("torch-").partition("+")[0]
+        pip(job, ["install", *options, f"torch==={version}"])
+
+
 def pip(job: Job, arguments: Command, env: dict[str, str] | None = None) -> None:
     job.activity.total = None
     job.run(

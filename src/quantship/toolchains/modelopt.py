@@ -8,7 +8,8 @@ from pathlib import Path
 from quantship.files import sha256_json
 from quantship.process import COUNTER, Command, Job
 from quantship.recipe.modelopt import ModelOptSettings
-from quantship.toolchains.environment import Lock, create_environment, interpreter, pip, python_in
+from quantship.target.machine import this_machine
+from quantship.toolchains.environment import Lock, create_environment, interpreter, pip, python_in, replace_cpu_torch
 from quantship.toolchains.folder import ToolchainFolder
 
 LOCK = Lock("modelopt")
@@ -50,10 +51,14 @@ def modelopt_is_built() -> bool:
 
 
 def _folder(packages: Sequence[str]) -> ToolchainFolder:
-    return ToolchainFolder("modelopt", {"lock": LOCK.digest, "python": interpreter(), "packages": packages})
+    inputs = {"lock": LOCK.digest, "python": interpreter(), "packages": packages}
+    return ToolchainFolder("modelopt", {**inputs, "torch": "cuda"} if this_machine().gpus else inputs)
 
 
 def _install(job: Job, packages: Sequence[str]) -> None:
     create_environment(job, LOCK, LOCK.requirements)
     if packages:
         pip(job, ["install", *packages])
+    if this_machine().gpus:
+        # A recipe's packages may have gone past the lock.
+        replace_cpu_torch(job, [] if packages else ["--constraint", LOCK.path])

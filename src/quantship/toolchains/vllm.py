@@ -12,11 +12,11 @@ from pathlib import Path
 
 from quantship.errors import InputError, ToolError, UnsupportedError
 from quantship.files import remove_tree, sha256_json
-from quantship.process import LOOPBACK, Command, Job, tool_environment
+from quantship.process import LOOPBACK, Job, tool_environment
 from quantship.recipe.fields import public_text
 from quantship.recipe.vllm import VllmOrigin
 from quantship.toolchains.container import ContainerRuntime, Launch
-from quantship.toolchains.environment import Lock, create_environment, interpreter, pip, python_in
+from quantship.toolchains.environment import Lock, create_environment, interpreter, pip, python_in, replace_cpu_torch
 from quantship.toolchains.folder import ToolchainFolder
 from quantship.toolchains.vllm_own import IMAGE_PYTHON, describe_command, describe_image
 
@@ -130,14 +130,8 @@ def _install(job: Job, version: str) -> None:
         create_environment(job, LOCK, LOCK.requirements)
     else:
         _install_release(job, version)
-    _replace_cpu_torch(job, ["--constraint", LOCK.path] if _is_locked(version) else [])
-
-
-def _replace_cpu_torch(job: Job, options: Command) -> None:
-    """pip prefers a CPU build wherever its settings offer one. vLLM cannot even be imported beside that."""
-    for found in job.folder.glob("venv/lib/*/site-packages/torch-*+cpu.dist-info"):
-        version = found.name.removeprefix("torch-").partition("+")[0]
-        pip(job, ["install", *options, f"torch==={version}"])
+    # vLLM cannot even be imported beside a CPU build.
+    replace_cpu_torch(job, ["--constraint", LOCK.path] if _is_locked(version) else [])
 
 
 def _install_release(job: Job, version: str) -> None:

@@ -97,14 +97,15 @@ def nemotron_h():
     return config, shapes | {"mtp.layers.0.eh_proj.weight": (WIDTH, 2 * WIDTH)}
 
 
-def laguna():
-    heads, count = [2, 4, 4, 4], 8
+def laguna(kinds=("dense", "sparse", "sparse", "sparse"), vocabulary=VOCABULARY):
+    heads, count = [2, *[4] * (len(kinds) - 1)], 8
     config = {
         "architectures": ["LagunaForCausalLM"],
         "model_type": "laguna",
-        "num_hidden_layers": 4,
-        "layer_types": ["full_attention", *["sliding_attention"] * 3],
-        "mlp_layer_types": ["dense", *["sparse"] * 3],
+        "vocab_size": vocabulary,
+        "num_hidden_layers": len(kinds),
+        "layer_types": ["full_attention", *["sliding_attention"] * (len(kinds) - 1)],
+        "mlp_layer_types": kinds,
         "num_attention_heads_per_layer": heads,
         "num_key_value_heads": 1,
         "sliding_window": 128,
@@ -122,10 +123,10 @@ def laguna():
         },
     }
     moe = experts(count) | under("shared_expert", mlp(64)) | {"experts.e_score_correction_bias": (count,)}
-    shapes = dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (VOCABULARY, WIDTH)) | norms("model.norm")
+    shapes = dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (vocabulary, WIDTH)) | norms("model.norm")
     for index, size in enumerate(heads):
         gated = attention(size) | {"g_proj.weight": (size, WIDTH), "q_norm.weight": (HEAD,), "k_norm.weight": (HEAD,)}
-        layer = under("self_attn", gated) | under("mlp", moe if index else mlp(128))
+        layer = under("self_attn", gated) | under("mlp", moe if kinds[index] == "sparse" else mlp(128))
         shapes |= under(f"model.layers.{index}", layer | norms("input_layernorm", "post_attention_layernorm"))
     return config, shapes
 
@@ -164,9 +165,11 @@ def deci():
 
 def stored(name, shape):
     """The type and the bytes of a tensor, seeded by its name."""
-    if name.endswith("e_score_correction_bias"):
-        return "F32", np.zeros(shape, np.float32).tobytes()
     values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32) / np.float32(10)
+    if name.endswith("e_score_correction_bias"):
+        return "F32", (5 + values / np.float32(10)).tobytes()  # nearer to each other than BF16 can tell
+    if name.endswith((".A_log", ".D", ".dt_bias")):
+        return "F32", values.tobytes()
     if len(shape) == 1 and name.endswith(".weight"):
         values += 1
     return "BF16", (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
@@ -178,6 +181,10 @@ def write(folder, tokenizer, config, shapes):
     (folder / "generation_config.json").write_text(json.dumps({"bos_token_id": 1, "eos_token_id": 2}))
     template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
     (folder / "chat_template.jinja").write_text(template)
+    write_tensors(folder / "model.safetensors", shapes)
+
+
+def write_tensors(path, shapes):
     header, data = {"__metadata__": {"format": "pt"}}, bytearray()
     for name, shape in shapes.items():
         dtype, content = stored(name, shape)
@@ -185,11 +192,15 @@ def write(folder, tokenizer, config, shapes):
         data += content
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
-    (folder / "model.safetensors").write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
+    path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
 
 
 if __name__ == "__main__":
     tokenizer, parent = map(Path, sys.argv[1:])
     for name, model in {"nemotron-h": nemotron_h, "laguna": laguna, "deci": deci}.items():
         write(parent / f"tiny-{name}", tokenizer, *model())
+    # Has a layer 10 beside its layer 1, and its MTP head in a file of its own. It is too small for the tokenizer.
+    deep = parent / "tiny-deep-laguna"
+    write(deep, tokenizer, *laguna(("dense", "sparse", "sparse", *["dense"] * 8), vocabulary=256))
+    write_tensors(deep / "mtp.safetensors", under("mtp.layers.0", norms("enorm") | under("self_attn", attention())))
     shutil.copy(Path(__file__).with_name("modeling_decilm.py"), parent / "tiny-deci")

@@ -19,6 +19,7 @@ _WRITING = Meter(r"Writing: +(?P<done>\d+)%", 100)
 
 
 def convert(store: Store, llama: LlamaCpp, checkpoint: Checkpoint, recipe: Recipe) -> Artifact:
+    checkpoint = checkpoint.for_gguf
     model = _convert(store, llama, checkpoint, recipe, projector=False)
     wants_projector = checkpoint.source.has_vision and recipe.gguf.projector
     projector = _convert(store, llama, checkpoint, recipe, projector=True) if wants_projector else None

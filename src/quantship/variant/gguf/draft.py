@@ -18,6 +18,7 @@ def convert_draft(
 ) -> Artifact:
     """A draft that is no whole model, as DFlash's are, takes the tokenizer of its `target`."""
     name = f"{draft.name}-{_DRAFT}.gguf"
+    draft = draft.for_gguf
 
     def run(job: Job) -> None:
         with staged(draft, job.folder, allow_code) as view, staged(target or draft, job.folder, allow_code) as main:

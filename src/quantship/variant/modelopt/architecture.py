@@ -17,5 +17,13 @@ def is_moe(text_config: Mapping[str, Any]) -> bool:
     return any(count > 1 if isinstance(count, int) else bool(count) for count in counts)
 
 
+def experts_per_layer(text_config: Mapping[str, Any]) -> int:
+    if not is_moe(text_config):
+        return 0
+    values = (text_config.get(key) for key in _EXPERT_COUNTS)
+    counts = (count for value in values for count in (value if isinstance(value, list) else [value]))
+    return max((count for count in counts if isinstance(count, int)), default=0)
+
+
 def has_mamba(text_config: Mapping[str, Any]) -> bool:
     return any(text_config.get(key) for key in _MAMBA_KEYS)

@@ -2,12 +2,14 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from quantship.errors import BadArtifactError
+from quantship.errors import BadArtifactError, InputError
+from quantship.source.checkpoint import Checkpoint
 from quantship.source.source import Source
 from quantship.variant.modelopt.architecture import is_moe
 from quantship.variant.modelopt.export import Export
@@ -18,6 +20,7 @@ CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
 SCALES = ("weight_scale", "weight_scale_2", "input_scale", "k_scale", "v_scale")
+_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _SCHEMES = {"NVFP4": "W4A4", "W4A16_NVFP4": "W4A16", "FP8": "W8A8"}
 _TYPE_NAMES = {"U8": "NVFP4", "F8_E4M3": "FP8"}
 
@@ -29,6 +32,8 @@ class Declaration:
     scheme: str
     kv_cache: str | None
     excluded: frozenset[str]
+    fields: Mapping[str, Any] = field(compare=False)
+    """As written. The two files have different forms."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,11 @@ def read_export_contents(export: Export) -> ExportContents:
     if not layer_weights:
         raise BadArtifactError("file", "The checkpoint holds no layers.")
     model = Source(export.model, export.folder, {}, (), headers.config)
+    hashes = {name: file.sha256 for name, file in export.files.items()}
+    try:
+        has_chat_template = Checkpoint(model, export.folder, hashes).has_chat_template
+    except InputError as error:
+        raise BadArtifactError("file", "tokenizer_config.json cannot be read as a JSON object.") from error
     return ExportContents(
         parameters=by_type.total(),
         bits_per_weight=8 * sum(tensor.size_bytes for tensor in headers.tensors.values()) / by_type.total(),
@@ -105,7 +115,7 @@ def read_export_contents(export: Export) -> ExportContents:
         scheme=headers.declared.scheme,
         kv_cache=headers.declared.kv_cache,
         context_tokens=model.context_tokens,
-        has_chat_template=_has_chat_template(export),
+        has_chat_template=has_chat_template,
         has_vision=model.has_vision,
         is_moe=is_moe(headers.text_config),
     )
@@ -122,15 +132,23 @@ def read_headers(export: Export) -> Headers:
         declarations[QUANT_CONFIG] = _declaration(QUANT_CONFIG, read_json(export, QUANT_CONFIG).get("quantization"))
     if not declarations:
         raise BadArtifactError("file", f"Neither {CONFIG} nor {QUANT_CONFIG} declares a quantization.")
-    shards = sorted(name for name in export.files if name.endswith(".safetensors") and "/" not in name)
-    tensors = read_tensors(export.folder / name for name in shards)
+    return Headers(config, declarations, _read_weights(export))
+
+
+def _read_weights(export: Export) -> dict[str, Tensor]:
+    files = sorted(name for name in export.files if name.endswith(".safetensors") and "/" not in name)
+    places = read_json(export, INDEX).get("weight_map") if INDEX in export.files else None
+    indexed = set(map(str, places.values())) if isinstance(places, dict) else set(files)
+    # Such as mtp.safetensors, which an engine opens by its name, and which may repeat the embeddings.
+    beside = [name for name in files if name not in indexed and not _SHARD.fullmatch(name)]
+    tensors = read_tensors(export.folder / name for name in files if name not in beside)
     if not tensors:
         raise BadArtifactError("file", "The checkpoint holds no tensors.")
-    if INDEX in export.files:
-        places = {name: tensor.path.name for name, tensor in tensors.items()}
-        if read_json(export, INDEX).get("weight_map") != places:
-            raise BadArtifactError("file", f"{INDEX} does not list the tensors where they are: is a shard missing?")
-    return Headers(config, declarations, tensors)
+    if INDEX in export.files and places != {name: tensor.path.name for name, tensor in tensors.items()}:
+        raise BadArtifactError("file", f"{INDEX} does not list the tensors where they are: is a shard missing?")
+    for name in beside:
+        tensors = read_tensors([export.folder / name]) | tensors
+    return tensors
 
 
 def read_json(export: Export, name: str) -> dict[str, Any]:
@@ -150,17 +168,11 @@ def _declaration(file: str, section: object) -> Declaration:
     algorithm = str(fields.get("quant_algo"))
     if algorithm not in _SCHEMES:
         raise BadArtifactError("file", f"{file} declares the quant_algo {algorithm}, not one of {', '.join(_SCHEMES)}.")
-    excluded = fields.get("ignore") or fields.get("exclude_modules") or []
+    excluded = fields.get("ignore" if file == CONFIG and "ignore" in fields else "exclude_modules", [])
     if not isinstance(excluded, list):
         raise BadArtifactError("file", f"The exclude list in {file} is not a list.")
     kv_cache = fields.get("kv_cache_quant_algo") or fields.get("kv_cache_scheme")
     if isinstance(kv_cache, dict):
         kv_cache = f"FP{kv_cache.get('num_bits')}"
-    return Declaration(_SCHEMES[algorithm], str(kv_cache).lower() if kv_cache else None, frozenset(map(str, excluded)))
-
-
-def _has_chat_template(export: Export) -> bool:
-    if any(name.startswith("chat_template.") for name in export.files):
-        return True
-    name = "tokenizer_config.json"
-    return name in export.files and bool(read_json(export, name).get("chat_template"))
+    kv_cache = str(kv_cache).lower() if kv_cache else None
+    return Declaration(_SCHEMES[algorithm], kv_cache, frozenset(map(str, excluded)), fields)

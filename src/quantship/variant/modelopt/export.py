@@ -19,6 +19,8 @@ class Calibration(Frozen):
     experts: int
     """Those whose inputs are quantized, over all layers. No other expert depends on the text."""
     unreached_experts: tuple[str, ...]
+    text_ends_before_cap: bool = False
+    """If so, a higher modelopt.max_calibration_tokens reaches no further expert."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from quantship.source.source import Source
 from quantship.source.tensors import Shapes
 from quantship.variant.modelopt.architecture import has_mamba, is_moe
 from quantship.variant.modelopt.formats import BLOCK_WEIGHTS
-from quantship.variant.modelopt.names import fusion_of, is_linear, is_output, is_tower, unit_of
+from quantship.variant.modelopt.names import experts_of, fusion_of, is_linear, is_output, is_tower, unit_of
 from quantship.variant.names import FP8
 
 _MLP = r"\.(mlp|feed_forward|ffn|block_sparse_moe|moe|experts|shared_\w+)(\.|$)|\.((gate|up|down)_proj|fc[12])$"
@@ -56,7 +56,16 @@ def choose_layers(variant: str, source: Source, shapes: Shapes, settings: ModelO
             "a layer's experts) are excluded together.",
             "Narrow the patterns, or set modelopt.layers to all.",
         )
+    if variant != FP8 and settings.method == "awq-clip" and any(map(experts_of, units)):
+        raise awq_clip_on_experts(source)
     return Layers(preset, frozenset(units))
+
+
+def awq_clip_on_experts(source: Source) -> InputError:
+    return InputError(
+        f"ModelOpt's awq-clip passes over routed experts, and the recipe quantizes those of {source.name}.",
+        "Choose another modelopt.method, or set modelopt.layers to all and modelopt.exclude to experts.",
+    )
 
 
 def _automatic_presets(variant: str, source: Source) -> tuple[Preset, ...]:

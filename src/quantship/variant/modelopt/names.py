@@ -10,13 +10,14 @@ _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
 _TOWER = re.compile(r"vision|visual|audio|connector|projector|(^|\.)(mtp|nextn)")
 _LAYER_NUMBER = re.compile(r"\.layers\.(\d+)\.")
 _EXPERTS = re.compile(r"(.*\.experts)(\.|$)")
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-)
+# By vLLM's name for the joined matrix.
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "w13": ("w1", "w3"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+}
 
 
 def is_embedding(name: str) -> bool:
@@ -50,7 +51,13 @@ def is_linear(name: str, shape: tuple[int, ...]) -> bool:
 def fusion_of(module: str) -> str:
     """One name for all the layers that an engine joins into one matrix."""
     parent, _, leaf = module.rpartition(".")
-    return next((f"{parent}.{'/'.join(group)}" for group in _FUSED if leaf in group), module)
+    return next((f"{parent}.{'/'.join(group)}" for group in _FUSED.values() if leaf in group), module)
+
+
+def joined_name(module: str) -> str:
+    """What vLLM calls the matrix that it joins from this layer and others."""
+    parent, _, leaf = module.rpartition(".")
+    return next((f"{parent}.{name}" for name, group in _FUSED.items() if leaf in group), module)
 
 
 def unit_of(tensor: str) -> str:

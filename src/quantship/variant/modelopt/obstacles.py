@@ -1,4 +1,4 @@
-"""Why a variant cannot be made, as far as the config and the file names tell."""
+"""Why a variant cannot be made, or may fail late, as far as the config and the file names tell."""
 
 import functools
 from collections.abc import Iterator
@@ -11,14 +11,16 @@ from quantship.recipe.model import Recipe
 from quantship.source.source import Source
 from quantship.target.machine import Machine
 from quantship.text_files import read_text
-from quantship.variant.modelopt.architecture import has_mamba, is_moe
+from quantship.variant.modelopt.architecture import experts_per_layer, has_mamba, is_moe
 from quantship.variant.modelopt.contents import QUANT_CONFIG
+from quantship.variant.modelopt.layers import awq_clip_on_experts
 from quantship.variant.names import FP8
 
 _PLATFORMS = ("linux-x86_64", "linux-aarch64", "darwin-arm64")
 # They store (inputs, outputs), so the blocks of an export would not run along the rows that its readers expect.
 _TRANSPOSED_LAYERS = ("gpt2", "gpt-sw3", "openai-gpt")
 _TRANSPOSED_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
+_MANY_EXPERTS = 128
 _USE_GGUF = "Choose a GGUF variant, such as Q4_K_M."
 
 
@@ -27,6 +29,28 @@ def obstacle(variant: str, source: Source, recipe: Recipe, machine: Machine) -> 
     return next(_unsupported(variant, source, recipe, machine), None) or next(
         _contradictions(variant, source, recipe, machine), None
     )
+
+
+def warnings(variant: str, source: Source, recipe: Recipe, machine: Machine) -> list[str]:
+    """Notes to give before the download."""
+    notes = []
+    experts = experts_per_layer(source.text_config)
+    quantizes_inputs = variant == FP8 or recipe.modelopt.scheme == "W4A4"
+    if experts >= _MANY_EXPERTS and quantizes_inputs and not (recipe.calibration.file or recipe.calibration.dataset):
+        notes.append(
+            f"{source.name} has {experts:,} experts in a layer, and the built-in text of about 25,000 tokens may not "
+            "reach them all, as the audit demands. Give a longer text with --calibration."
+        )
+    weight_bytes = sum(source.files[name] for name in source.weights)
+    # A GPU that shares the main memory adds none.
+    memory_bytes = machine.memory_bytes + sum(gpu.memory_bytes or 0 for gpu in machine.gpus)
+    if weight_bytes > memory_bytes:
+        notes.append(
+            f"{source.name} has {weight_bytes / 1e9:,.1f} GB of weights, and this machine {memory_bytes / 1e9:,.1f} GB "
+            f"of {'GPU and main ' if machine.gpus else ''}memory. ModelOpt is likely to run out of it: use a larger "
+            "machine."
+        )
+    return notes
 
 
 @functools.cache
@@ -80,6 +104,9 @@ def _contradictions(variant: str, source: Source, recipe: Recipe, machine: Machi
             f"The method {settings.method} needs an NVIDIA GPU, and this machine has none.",
             "Set modelopt.method to max, or run on a machine with a GPU.",
         )
+    # Every preset takes the experts. What an exclusion leaves of them shows only in the tensors' names.
+    if variant != FP8 and settings.method == "awq-clip" and is_moe(config) and not settings.exclude:
+        yield awq_clip_on_experts(source)
     if settings.layers == "experts" and not is_moe(config):
         yield InputError(
             f"modelopt.layers is experts, and {source.name} has none.", "Set modelopt.layers to auto, mlp or all."

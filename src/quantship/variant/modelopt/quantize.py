@@ -1,31 +1,28 @@
-"""Calibrates a checkpoint with ModelOpt, and puts the export together."""
+"""Calibrates a checkpoint with ModelOpt."""
 
 import json
 import re
-import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import psutil
 from pydantic import JsonValue
 
+from quantship import progress
 from quantship.corpus.text import Corpus, Text
 from quantship.errors import ToolError, UnsupportedError
 from quantship.files import sha256_json
 from quantship.process import Job
 from quantship.recipe.model import Recipe
 from quantship.source.checkpoint import Checkpoint
-from quantship.source.selection import LICENCE_PATTERNS, matching
 from quantship.source.staging import staged
 from quantship.source.tensors import read_shapes
 from quantship.store.step import Step
 from quantship.store.store import Store
 from quantship.target.lock import exclusive
 from quantship.target.machine import this_machine
-from quantship.text_files import parse_json_object, read_text
+from quantship.target.memory import free_memory_bytes
 from quantship.toolchains.modelopt import ModelOpt
-from quantship.variant.modelopt.contents import CONFIG, INDEX, QUANT_CONFIG
+from quantship.variant.modelopt.assemble import assemble
 from quantship.variant.modelopt.export import Calibration, Export
 from quantship.variant.modelopt.layers import choose_layers
 from quantship.variant.modelopt.obstacles import obstacle
@@ -34,7 +31,6 @@ from quantship.variant.names import FP8
 _EXPORT = "export"
 _CALIBRATION = "calibration.json"
 _REFUSAL = "refusal.json"
-_FILE_MODE = 0o644
 
 
 def quantize(
@@ -59,11 +55,12 @@ def quantize(
         with staged(checkpoint, job.folder, recipe.source.allow_code) as view:
             raw, request = view.folder.parent.with_name("raw"), view.folder.parent.with_name("request.json")
             text = _text_request(*texts) if texts else None
-            memory = psutil.virtual_memory().available
-            request.write_text(json.dumps({**choices, "units": sorted(layers.units), "text": text, "memory": memory}))
+            fields = {**choices, "units": sorted(layers.units), "text": text}
             with exclusive(bool(this_machine().gpus)):
+                # Only now has the run that held the device given its memory back.
+                request.write_text(json.dumps({**fields, "memory": free_memory_bytes()}))
                 _run_modelopt(job, modelopt, [view.folder, request, raw], view.env)
-            _assemble(checkpoint, raw, job.folder / _EXPORT)
+            assemble(checkpoint, raw, job.folder / _EXPORT)
 
     inputs = {
         "source": checkpoint.digest,
@@ -71,25 +68,26 @@ def quantize(
         "layers": sha256_json(sorted(layers.units)),
         "calibration text": texts and [text.inputs for text in texts],
         "Python packages": modelopt.packages_key,
-        "method": 1,
+        "method": 2,
     }
     output = store.run(Step("quantize", checkpoint.name, variant, inputs), run)
     files = {name.removeprefix(f"{_EXPORT}/"): file for name, file in output.files.items() if name != _CALIBRATION}
     calibration = Calibration.model_validate_json(output.files[_CALIBRATION].path.read_bytes())
+    if texts:
+        # Outside the step, which stays the same when the cap is raised past the text's end.
+        chunks, chunk_tokens = max(text.chunks for text in texts), texts[0].chunk_tokens
+        has_ended = chunks < settings.max_calibration_tokens // chunk_tokens
+        calibration = calibration.model_copy(update={"text_ends_before_cap": has_ended})
+    if this_machine().gpus and calibration.device == "cpu":
+        progress.note(f"{variant} was calibrated on the CPU: ModelOpt's torch found no GPU. Check the driver.")
     return Export(checkpoint.name, variant, output.folder / _EXPORT, files, calibration)
 
 
 def calibration_facts(export: Export) -> dict[str, JsonValue]:
     if not (calibration := export.calibration):
         return {}
-    facts = calibration.model_dump(mode="json", exclude={"unreached_experts"})
+    facts = calibration.model_dump(mode="json", exclude={"unreached_experts", "text_ends_before_cap"})
     return facts | {"experts_reached": calibration.experts - len(calibration.unreached_experts)}
-
-
-def carried_files(checkpoint: Checkpoint) -> list[str]:
-    """The source's files that an export holds unchanged. The card and the licence belong to the release."""
-    rewritten = (CONFIG, QUANT_CONFIG, "*.index.json", "readme.md", *LICENCE_PATTERNS)
-    return sorted(checkpoint.sha256.keys() - {*checkpoint.source.weights, *matching(checkpoint.sha256, rewritten)})
 
 
 def _texts(corpus: Corpus) -> tuple[Text, Text]:
@@ -119,21 +117,3 @@ def _run_modelopt(job: Job, modelopt: ModelOpt, arguments: list[Path], env: dict
                 "Add its package to modelopt.packages in the recipe.",
             ) from error
         raise
-
-
-def _assemble(checkpoint: Checkpoint, raw: Path, folder: Path) -> None:
-    """Only the tensors and the quantization section are ModelOpt's: transformers rewrites whatever else it saves."""
-    folder.mkdir()
-    for path in (*raw.glob("*.safetensors"), *raw.glob(INDEX), raw / QUANT_CONFIG):
-        path.rename(folder / path.name)
-    for name in carried_files(checkpoint):
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(checkpoint.folder / name, folder / name)
-    config = _read(checkpoint.folder / CONFIG) | {"quantization_config": _read(raw / CONFIG)["quantization_config"]}
-    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-    for path in filter(Path.is_file, folder.rglob("*")):
-        path.chmod(_FILE_MODE)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return parse_json_object(read_text(path), path.name)

@@ -8,7 +8,7 @@ from quantship.store.step import Step
 from quantship.store.store import Store
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.gguf.artifact import Artifact
-from quantship.variant.gguf.convert import run_converter
+from quantship.variant.gguf.convert import converter_inputs, run_converter
 from quantship.variant.modelopt.contents import Headers, read_headers, shape_of
 from quantship.variant.modelopt.export import Export
 
@@ -34,14 +34,7 @@ def repack(store: Store, llama: LlamaCpp, export: Export, allow_code: bool) -> A
                     raise UnsupportedError(cause, _USE_VLLM) from error
                 raise
 
-    inputs = {
-        "export": export.digest,
-        "model name": export.model,
-        "converter": llama.tree.converter_digest,
-        "Python packages": llama.packages_key,
-        "allow_code": allow_code,
-        "method": 1,
-    }
+    inputs = {"export": export.digest, **converter_inputs(llama, export.model, allow_code)}
     return Artifact(export.model, variant, (store.run(Step("repack", export.model, variant, inputs), run).files[name],))
 
 

@@ -1,8 +1,8 @@
-"""Reads safetensors files a few rows at a time. The safetensors package needs torch for BF16 and FP8."""
+"""Reads and writes safetensors files a few rows at a time. The safetensors package needs torch for BF16 and FP8."""
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from quantship.errors import BadArtifactError
 from quantship.variant.modelopt.formats import E4M3, Floats
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_PIECE_BYTES = 1 << 22
 _STORAGE = {
     **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
@@ -45,6 +46,18 @@ class Tensor:
         codes = np.fromfile(self.path, _STORAGE[self.dtype], math.prod(self.shape), offset=self.offset)
         return codes.reshape(self.shape)
 
+    def pieces(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for start in range(0, self.size_bytes, _PIECE_BYTES):
+                yield file.read(min(_PIECE_BYTES, self.size_bytes - start))
+
+    def equals(self, other: "Tensor") -> bool:
+        """In type, shape and bytes."""
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        return all(ours == theirs for ours, theirs in zip(self.pieces(), other.pieces(), strict=True))
+
     def values(self) -> Floats:
         codes = self.stored().reshape(-1)
         if self.dtype == "BF16":
@@ -68,6 +81,23 @@ def read_tensors(paths: Iterable[Path]) -> dict[str, Tensor]:
             )
         tensors |= found
     return tensors
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    # The widest types come first, which keeps every tensor aligned for a reader that maps the file.
+    names = sorted(tensors, key=lambda name: (-np.dtype(_STORAGE[tensors[name].dtype]).itemsize, name))
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + tensor.size_bytes
+        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with path.open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for name in names:
+            file.writelines(tensors[name].pieces())
 
 
 def _read_header(path: Path) -> dict[str, Tensor]:

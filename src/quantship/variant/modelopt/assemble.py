@@ -1,0 +1,78 @@
+"""Puts an export together.
+
+Only the quantized tensors and the quantization section are ModelOpt's: transformers rewrites whatever else it saves.
+"""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from quantship.source.checkpoint import Checkpoint
+from quantship.source.selection import LICENCE_PATTERNS, matching
+from quantship.text_files import parse_json_object, read_text
+from quantship.variant.modelopt.contents import CONFIG, INDEX, QUANT_CONFIG, is_quantized
+from quantship.variant.modelopt.originals import read_originals, side_files
+from quantship.variant.modelopt.tensors import Tensor, read_tensors, write_tensors
+
+_FILE_MODE = 0o644
+
+
+def assemble(checkpoint: Checkpoint, raw: Path, folder: Path) -> None:
+    """Uses up `raw`, which is what ModelOpt wrote."""
+    folder.mkdir()
+    carried = carried_files(checkpoint)
+    shards = sorted(path for path in raw.glob("*.safetensors") if path.name not in carried)
+    originals = read_originals(checkpoint, read_tensors(shards))
+    for shard in shards:
+        _move_shard(shard, folder / shard.name, originals)
+    (raw / QUANT_CONFIG).rename(folder / QUANT_CONFIG)
+    for name in carried:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(checkpoint.folder / name, folder / name)
+    # An engine loads what the index names, or else every file. It finds the side files as it does in the source.
+    beside, had_index = side_files(checkpoint), INDEX in checkpoint.sha256
+    if (raw / INDEX).exists() or (beside and had_index):
+        _write_index(folder, [*(shard.name for shard in shards), *([] if had_index else beside)])
+    config = _read(checkpoint.folder / CONFIG) | {"quantization_config": _read(raw / CONFIG)["quantization_config"]}
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.chmod(_FILE_MODE)
+
+
+def carried_files(checkpoint: Checkpoint) -> list[str]:
+    """The source's files that an export holds unchanged. The card and the licence belong to the release."""
+    rewritten = (CONFIG, QUANT_CONFIG, "*.index.json", "readme.md", *LICENCE_PATTERNS)
+    return sorted(checkpoint.sha256.keys() - {*checkpoint.source.weights, *matching(checkpoint.sha256, rewritten)})
+
+
+def _move_shard(shard: Path, target: Path, originals: Mapping[str, Tensor]) -> None:
+    """transformers loads a tensor in the config's type, and BF16 cannot tell a router's F32 biases apart."""
+    tensors = read_tensors([shard])
+    restored = {
+        name: original
+        for name, tensor in tensors.items()
+        if (original := originals.get(name))
+        and not is_quantized(name, tensor)
+        and original.shape == tensor.shape
+        and not original.equals(tensor)
+    }
+    if restored:
+        write_tensors(target, tensors | restored)
+        shard.unlink()
+    else:
+        shard.rename(target)
+
+
+def _write_index(folder: Path, files: list[str]) -> None:
+    tensors = read_tensors(folder / name for name in files)
+    index = {
+        "metadata": {"total_size": sum(tensor.size_bytes for tensor in tensors.values())},
+        "weight_map": {name: tensor.path.name for name, tensor in tensors.items()},
+    }
+    (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return parse_json_object(read_text(path), path.name)

@@ -1,0 +1,25 @@
+from quantship.recipe.modelopt import ModelOptSettings
+from quantship.target.machine import Gpu, this_machine
+from quantship.toolchains import environment, modelopt
+from quantship.toolchains.folder import ToolchainFolder
+
+
+def test_only_a_machine_with_gpus_replaces_a_cpu_torch_and_in_a_folder_of_its_own(tmp_path, monkeypatch):
+    installed = []
+
+    def pip(job, arguments):
+        installed.append(arguments[-1])
+        (job.folder / "venv/lib/python/site-packages/torch-2.0.0+cpu.dist-info").mkdir(parents=True, exist_ok=True)
+
+    def folder_with(*gpus):
+        monkeypatch.setattr(modelopt, "this_machine", lambda: this_machine().model_copy(update={"gpus": gpus}))
+        return modelopt.ensure_modelopt(ModelOptSettings()).python.parents[2]
+
+    monkeypatch.setenv("QUANTSHIP_TOOLCHAINS", str(tmp_path))
+    monkeypatch.setattr(environment, "pip", pip)
+    inputs = {"lock": modelopt.LOCK.digest, "python": environment.interpreter(), "packages": ()}
+    plain = ToolchainFolder("modelopt", inputs).path
+    assert folder_with() == plain
+    assert "torch===2.0.0" not in installed
+    assert folder_with(Gpu(name="H100", memory_bytes=80 << 30)) != plain
+    assert installed[-1] == "torch===2.0.0"
