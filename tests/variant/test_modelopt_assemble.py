@@ -13,6 +13,7 @@ from quantship.recipe.model import Recipe, SourceSettings
 from quantship.source.checkpoint import obtain
 from quantship.source.source import resolve_source
 from quantship.store.step import StoredFile
+from quantship.variant.gguf import convert
 from quantship.variant.modelopt import quantize
 from quantship.variant.modelopt.assemble import assemble
 from quantship.variant.modelopt.contents import INDEX, read_headers
@@ -58,6 +59,17 @@ def test_an_engine_finds_an_mtp_file_as_in_the_source(assembled, extra_files, so
     assert MTP in read_headers(export).tensors
     assert faults(checkpoint, export) == []
     assert (MTP in json.loads((export.folder / INDEX).read_text())["weight_map"]) is not source_has_index
+
+
+def test_the_conversion_to_gguf_does_not_see_an_mtp_file(store, tmp_path, monkeypatch):
+    def list_files(job, _llama, view, name, projector):
+        (job.folder / name).write_text(" ".join(sorted(path.name for path in view.folder.iterdir())))
+
+    monkeypatch.setattr(convert, "run_converter", list_files)
+    folder = write_files(tmp_path / "source", checkpoint_files() | {"model-mtp.safetensors": safetensors({MTP: [4]})})
+    checkpoint = obtain(store, resolve_source(str(folder), SourceSettings()))
+    llama = SimpleNamespace(tree=SimpleNamespace(converter_digest=""), packages_key="")
+    assert convert.convert(store, llama, checkpoint, Recipe()).path.read_text().split() == sorted(checkpoint_files())
 
 
 def test_a_shard_outside_the_index_is_no_side_file(assembled):
