@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: release test test-unit test-vllm lint locks install
+.PHONY: release test test-unit test-vllm toolchains lint locks install
 
 # make exits with 2 whenever a command fails; scripts that need the exit status call quantship itself.
 release: $(INSTALLED)
@@ -15,6 +15,10 @@ test: $(INSTALLED)
 # x86-64 Linux only. The tests build the rig in infra/vllm_rig on first need.
 test-vllm: $(INSTALLED)
 	$(BIN)/pytest -m live_vllm $(ARGS)
+
+# Optional: a test builds what it needs, but this builds all of it side by side.
+toolchains: $(INSTALLED)
+	$(BIN)/python -m tests.support.toolchains
 
 test-unit: $(INSTALLED)
 	$(BIN)/pytest -m "not real" $(ARGS)

@@ -25,6 +25,8 @@ def plan(source: str, recipe: str, quants: list[str] | None, calibration: str | 
 @task(**WITH_RETRIES)
 def set_up(request: Request) -> Build:
     store, recipe = Store(home_folder()), request.recipe
+    for warning in request.warnings():
+        progress.note(warning)
     # The text and the drafts first: a mistake in them should not wait for a compile.
     build = Build(request, store, gather_documents(store, recipe))
     build.drafts = {name: resolve_source(name, recipe.source) for name in sorted(request.draft_names())}

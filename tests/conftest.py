@@ -15,11 +15,18 @@ from quantship.toolchains.llama_cpp import ensure_llama_cpp
 from quantship.toolchains.modelopt import ensure_modelopt
 from quantship.toolchains.vllm import ensure_vllm
 from tests.support.hub import FakeHub
-from tests.support.releases import SMOLLM, Session
+from tests.support.releases import QUICK, SMOLLM, Session
 from tests.support.tiny import tiny_checkpoints
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "default_release" in item.fixturenames:
+            item.add_marker(pytest.mark.shared_release)
 
 
 @pytest.fixture(scope="session")
@@ -103,7 +110,7 @@ def session(llama, modelopt, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def default_release(session):
-    """What `make release` makes. Later tests build on its store."""
-    result = session.release(SMOLLM)
+    """The variants that `make release` makes, on less text. Later tests build on its store."""
+    result = session.release(SMOLLM, recipe=QUICK)
     assert result.status == 0, result.stderr
     return result

@@ -1,32 +1,26 @@
 """The real gate and benchmark on a live vLLM, for the BF16 source and its NVFP4 export."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
 
 from tests.conftest import shared_with_the_user
 from tests.support.releases import SMOLLM, Session, chat
+from tests.support.toolchains import ensure_rig
 
 pytestmark = [pytest.mark.real, pytest.mark.live_vllm]
-RIG = Path(__file__).parents[2] / "infra" / "vllm_rig" / "build.py"
 FLAGS = "--enforce-eager --dtype float32 --max-model-len 1024 --max-num-seqs 2"
 
 
 @pytest.fixture(scope="module")
 def recipe(users_toolchains):
-    def build():
-        return subprocess.run([sys.executable, RIG], stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
-
     return {
         "calibration": {"tokens": 2048},
         "evaluation": {"positions": 510},
         "gate": {"probes": ["capital", "sky", "story"], "answer_tokens": 8},
         "benchmark": {"prompt_tokens": 16, "output_tokens": 8, "repeats": 2},
-        "vllm": {"command": [shared_with_the_user(users_toolchains, build)]},
+        "vllm": {"command": [shared_with_the_user(users_toolchains, ensure_rig)]},
         "serve": {"vllm": {"args": FLAGS}},
     }
 
@@ -71,8 +65,8 @@ def test_the_kernel_is_recorded_and_an_emulation_verifies_no_w4a4(release):
     assert "It passed the gate on cpu without FP4 kernels" in (release.folder / "vllm-recipe.yaml").read_text()
 
 
-def test_serve_runs_the_released_folder_with_its_profile(release, home):
-    with home.serving(release.folder, "--recipe", home.home / "recipe.yaml") as http:
+def test_serve_runs_the_released_folder_with_its_profile(release, home, recipe):
+    with home.serving(release.folder, "--recipe", home.recipe_file(recipe)) as http:
         assert http.get("/models").json()["data"][0]["max_model_len"] == 1024
         assert "Paris" in chat(http, "What is the capital of France?", 8)["choices"][0]["message"]["content"]
 

@@ -22,7 +22,7 @@ def test_it_is_a_checkpoint_beside_the_ggufs_and_on_their_scale(default_release,
     folder, ggufs = Path(nvfp4["path"]), default_release.variants
     assert folder == default_release.folder.with_name("SmolLM2-135M-Instruct-NVFP4")
     assert json.loads((folder / "config.json").read_text())["quantization_config"]["quant_algo"] == "NVFP4"
-    assert nvfp4["quantization"]["tokens"] == 16_384
+    assert nvfp4["quantization"]["tokens"] == QUICK["calibration"]["tokens"]
     assert nvfp4["parameters"] == ggufs["BF16"]["parameters"]
     assert (nvfp4["engine"], nvfp4["fidelity"]["method"]) == ("llama.cpp", ggufs["Q4_K_M"]["fidelity"]["method"])
     assert ggufs["Q5_K_M"]["fidelity"]["kld"] < nvfp4["fidelity"]["kld"] < nvfp4["limits"]["max_kld"]

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
+from quantship.corpus.text import scored_positions
 from quantship.files import sha256_file
 from quantship.manifest.model import Manifest
 from quantship.store.store import Store
@@ -38,7 +39,7 @@ def test_releases_four_quants_that_get_better_with_size(default_release):
     for variant in quants:
         assert Path(variant["path"]).parent == default_release.folder
         assert Path(variant["path"]).stat().st_size == variant["size_bytes"]
-        assert variant["fidelity"]["positions"] >= 4000
+        assert variant["fidelity"]["positions"] == QUICK["evaluation"]["positions"]
         assert variant["fidelity"]["method"] == "llama-cpp-python"
     sizes, klds = [v["size_bytes"] for v in quants], [v["fidelity"]["kld"] for v in quants]
     assert sizes == sorted(sizes)
@@ -54,7 +55,7 @@ def test_every_file_was_talked_to_and_timed(default_release):
         assert "Paris" in answers["capital"]["text"]
         assert max(answer["tokens"] for answer in answers.values()) == 128
         speed = variant["speed"]
-        assert (speed["prompt_tokens"], speed["output_tokens"], speed["repeats"]) == (512, 128, 3)
+        assert speed.items() >= QUICK["benchmark"].items()
         assert speed["prefill_tokens_per_s"] > 0
         assert speed["decode_tokens_per_s"] > 0
 
@@ -72,9 +73,15 @@ def test_each_manifest_accounts_for_its_folder_and_names_no_local_path(default_r
     assert paths == ["SmolLM2-135M-Instruct-Q2_K.gguf", "."]
 
 
-def test_the_quants_were_calibrated_on_16384_tokens(default_release):
+def test_by_default_the_text_has_16384_tokens_to_calibrate_on_and_4000_positions_to_score(session, llama):
+    _, _, corpus = session.prepare(llama)
+    assert corpus.calibration.chunks * corpus.calibration.chunk_tokens >= 16_384
+    assert corpus.evaluation.chunks * scored_positions(corpus.evaluation.chunk_tokens) >= 4000
+
+
+def test_the_quants_were_calibrated_on_the_tokens_that_were_asked_for(default_release):
     imatrix = read_header(default_release.folder / "imatrix.gguf").metadata
-    assert imatrix["imatrix.chunk_count"] * imatrix["imatrix.chunk_size"] >= 16_384
+    assert imatrix["imatrix.chunk_count"] * imatrix["imatrix.chunk_size"] == QUICK["calibration"]["tokens"]
     quant = read_header(Path(default_release.variants["Q4_K_M"]["path"])).metadata
     assert quant["quantize.imatrix.chunks_count"] == imatrix["imatrix.chunk_count"]
 
@@ -99,7 +106,7 @@ def test_it_ran_as_a_prefect_flow_with_tasks(default_release, session):
 
 
 def test_a_rerun_reuses_every_step_and_prints_the_table(default_release, session):
-    rerun = session.run("release", SMOLLM)
+    rerun = session.run("release", SMOLLM, "--recipe", session.recipe_file(QUICK))
     assert rerun.status == 0
     assert rerun.stderr.count("reused ") == len(default_release.document["steps"])
     assert str(default_release.folder) in rerun.stdout
@@ -110,7 +117,7 @@ def test_a_rerun_reuses_every_step_and_prints_the_table(default_release, session
 
 
 def test_an_added_quant_costs_only_itself_and_a_rejection_exits_1(default_release, session):
-    recipe = {"gate": {"limits_by_variant": {"q2_k": {"max_kld": 0.01}}}}
+    recipe = {**QUICK, "gate": {"limits_by_variant": {"q2_k": {"max_kld": 0.01}}}}
     result = session.release(SMOLLM, "--quant", "Q2_K", "--quant", "q4_0", recipe=recipe)
     assert set(result.steps_run) == {"quantize Q4_0", "answers Q4_0", "fidelity Q4_0", "benchmark Q4_0"}
     assert (result.status, result.document["verdict"], result.document["blame"]) == (1, "fail", "quantization")
@@ -201,5 +208,5 @@ def test_a_wheel_makes_the_release_outside_the_checkout(default_release, session
     expected |= {name / path for name in map(Path, ("flows", "tasks", "configs")) for path in shipped(root / name)}
     assert shipped(target / "quantship") == expected
     assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {"bin", "quantship"}
-    result = session.release(SMOLLM, env={"PYTHONPATH": str(target)})
+    result = session.release(SMOLLM, recipe=QUICK, env={"PYTHONPATH": str(target)})
     assert (result.status, result.steps_run, result.folder) == (0, {}, default_release.folder)

@@ -27,7 +27,8 @@ def test_it_is_converted_quantized_audited_and_loaded(session, tiny, name, archi
     )
     assert not any(step.startswith(("answers", "fidelity", "benchmark")) for step in result.steps_run)
     assert result.variants["NVFP4"]["quantization"]["preset"] == preset
-    for kind, type_name in zip(FORMATS, ("Q4_K", "NVFP4", "FP8", "NVFP4"), strict=True):
+    # Rows as short as these take Q5_0 in the place of Q4_K.
+    for kind, type_name in zip(FORMATS, ("Q5_0", "NVFP4", "FP8", "NVFP4"), strict=True):
         variant = result.variants[kind]
         assert (variant["released"], variant["clearance"], type_name in variant["type_shares"]) == (True, "none", True)
     assert read_header(Path(result.variants["NVFP4_GGUF"]["path"])).metadata["general.architecture"] == architecture

@@ -21,7 +21,11 @@ from quantship.store.store import Store
 from quantship.variant.gguf.convert import convert
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUICK = {"evaluation": {"positions": 510}, "benchmark": {"prompt_tokens": 32, "output_tokens": 16, "repeats": 2}}
+QUICK = {
+    "calibration": {"tokens": 4096},
+    "evaluation": {"positions": 510},
+    "benchmark": {"prompt_tokens": 32, "output_tokens": 16, "repeats": 2},
+}
 
 
 def chat(http, prompt, max_tokens=16):
@@ -63,16 +67,19 @@ class Session:
         done = subprocess.run(command, env=environment, cwd=self.home, capture_output=True, text=True, timeout=3000)
         return Result(done.returncode, done.stdout, done.stderr)
 
+    def recipe_file(self, recipe):
+        path = self.home / "recipe.yaml"
+        path.write_text(yaml.safe_dump(recipe))
+        return path
+
     def release(self, source, *arguments, recipe=None, env=None):
         if recipe is not None:
-            path = self.home / "recipe.yaml"
-            path.write_text(yaml.safe_dump(recipe))
-            arguments += ("--recipe", path)
+            arguments += ("--recipe", self.recipe_file(recipe))
         return self.run("release", source, "--json", *arguments, env=env)
 
     @contextmanager
     def serving(self, *arguments):
-        """Yields a client for `quantship serve`, and stops it as Ctrl-C would."""
+        """Yields a client for `quantship serve`, and stops it as a service manager would."""
         command = [sys.executable, "-m", "quantship", "serve", *map(str, arguments), f"--port={private_address().port}"]
         env = {**os.environ, "QUANTSHIP_HOME": str(self.home)}
         with subprocess.Popen(command, env=env, cwd=self.home, stdout=subprocess.PIPE, text=True) as server:
@@ -83,8 +90,8 @@ class Session:
                 with httpx.Client(base_url=url, timeout=600, trust_env=False) as http:
                     yield http
             finally:
-                server.send_signal(signal.SIGINT)
-        assert server.returncode == 0
+                server.terminate()
+        assert server.returncode == 128 + signal.SIGTERM
         assert [engine for engine in engines if engine.is_running() and engine.status() != "zombie"] == []
 
     def prepare(self, llama, source=SMOLLM):

@@ -12,7 +12,10 @@ from quantship.plan.sizes import make_plan
 
 
 def run(source: str, recipe: str, quants: list[str] | None, as_json: bool) -> None:
-    plan = make_plan(make_request(source, recipe, quants))
+    request = make_request(source, recipe, quants)
+    plan = make_plan(request)
+    for warning in request.warnings():
+        make_console(stderr=True).print(warning, style="yellow")
     if as_json:
         print(plan.model_dump_json(indent=2))
         return

@@ -19,6 +19,7 @@ from quantship.target.machine import this_machine
 from quantship.toolchains.llama_cpp_source import require_checkout
 from quantship.variant.gguf.types import obstacle, pinned_types
 from quantship.variant.modelopt.obstacles import obstacle as modelopt_obstacle
+from quantship.variant.modelopt.obstacles import warnings as modelopt_warnings
 from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, MODELOPT_VARIANTS, canonical_name
 
 
@@ -63,6 +64,11 @@ class Request:
         if self.recipe.gate.depth == "static":
             return "first"
         return "all" if variant in self.variants.names else "plain"
+
+    def warnings(self) -> list[str]:
+        exports = (name for name in self.variants.names if name in MODELOPT_VARIANTS)
+        notes = (note for name in exports for note in modelopt_warnings(name, self.source, self.recipe, this_machine()))
+        return list(dict.fromkeys(notes))
 
     def draft_names(self) -> set[str]:
         engines, serve = self.engines, self.recipe.serve
