@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from quantship.errors import QuantshipError, UnsupportedError
+from quantship.errors import QuantshipError, ToolError, UnsupportedError
 from quantship.flows.serving import Serving
 from quantship.gate.coverage import limit_bits
 from quantship.gate.report import NotRun
@@ -43,9 +43,7 @@ def variant(serving: Serving, name: str, first: Outcome, bf16: Artifact | None, 
     engine: EngineName = "vllm" if in_vllm else "llama.cpp"
     if not serving.baselines[engine]:
         because = f"The {BASELINE} baseline did not pass{' in vLLM' if in_vllm else ''}."
-        return Outcome(
-            name, not_built_because=because, error=first.as_baseline_of(engine).obstacle if in_vllm else None
-        )
+        return Outcome(name, not_built_because=because, error=first.as_baseline_of(engine).obstacle)
     outcome = Outcome(name)
     with results.sparing_the_others(outcome):
         if name in CHECKPOINT_VARIANTS:
@@ -66,16 +64,19 @@ def _checkpoint(serving: Serving, outcome: Outcome) -> None:
     scheme = read_export_contents(export).scheme
     if build.request.engines.vllm:
         serving.in_vllm(outcome, export, limit_bits(scheme, with_activations=True))
-    # Beside vLLM too, as it puts the weights on the scale of the GGUFs.
-    if serving.baselines["llama.cpp"]:
-        try:
-            repack = checkpoints.repack(build, export)
-        except UnsupportedError as error:
-            if not build.request.engines.vllm:
-                raise
-            outcome.not_run.append(NotRun(check="repack", reason=error.cause))
-        else:
-            serving.in_llama_cpp(outcome, repack, limit_bits(scheme, with_activations=False), "first")
+    if not serving.baselines["llama.cpp"]:
+        return
+    # Where vLLM has scored it, the repack only puts the weights on the scale of the GGUFs, and decides nothing.
+    decides = not any(run.report and run.report.fidelity for run in outcome.runs)
+    try:
+        repack = checkpoints.repack(build, export)
+    except (UnsupportedError, ToolError) as error:
+        if not outcome.runs or (decides and isinstance(error, ToolError)):
+            raise
+        outcome.not_run.append(NotRun(check="repack", reason=error.cause))
+        return
+    serving.in_llama_cpp(outcome, repack, limit_bits(scheme, with_activations=False), "first")
+    outcome.runs[-1].profile = outcome.runs[-1].profile.model_copy(update={"required": decides})
 
 
 def _repacked(serving: Serving, outcome: Outcome, bf16: Artifact) -> None:

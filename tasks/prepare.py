@@ -15,6 +15,7 @@ from quantship.source.checkpoint import Checkpoint, obtain
 from quantship.source.source import Source, resolve_source
 from quantship.store.store import Store
 from quantship.tasks.base import OPTIONS, WITH_RETRIES, Build
+from quantship.variant.names import BASELINE
 
 
 @task(**WITH_RETRIES)
@@ -34,7 +35,8 @@ def set_up(request: Request) -> Build:
         try:
             _lint(build)
         except ToolError as error:
-            if not request.variants.gguf_types:
+            # The checkpoints carry the failure, so that the GGUFs can go on.
+            if not request.variants.gguf_types or set(request.vllm_variants) == {BASELINE}:
                 raise
             build.vllm_failure = error
     if request.engines.llama_cpp:

@@ -38,8 +38,8 @@ def assemble(
         request = replace(request, variants=request.variants.without(unsupported))
         outcomes = [outcome for outcome in outcomes if outcome.name not in unsupported]
         # An engine that does not know the model costs its own variants, which are skipped, and nothing else.
-        if outcomes[0].as_baseline_of("vllm").obstacle:
-            outcomes[0] = outcomes[0].as_baseline_of("llama.cpp")
+        in_llama_cpp, in_vllm = outcomes[0].as_baseline_of("llama.cpp"), outcomes[0].as_baseline_of("vllm")
+        outcomes[0] = in_llama_cpp if in_vllm.obstacle else in_vllm if in_llama_cpp.obstacle else outcomes[0]
     tools = {"quantship": importlib.metadata.version("quantship"), **build.tools}
     return assembly.assemble(build.store, Evidence(request, checkpoint, corpus, imatrix, tools), outcomes)
 

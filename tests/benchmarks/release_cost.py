@@ -1,8 +1,9 @@
 """Usage: python tests/benchmarks/release_cost.py [SOURCE [OPTION...]]
 
-Times `quantship --help`, a release in an empty home, and its rerun. Build the toolchain first, and run nothing else.
+Times `quantship --help`, a release in an empty home, and its rerun. Build the toolchains first, and run nothing else.
 """
 
+import json
 import os
 import statistics
 import subprocess
@@ -23,19 +24,26 @@ def help_seconds():
     return time.perf_counter() - started
 
 
+def resident(processes, word):
+    return sum(process.memory_info().rss for process in processes if word in " ".join(process.cmdline()))
+
+
 def release(arguments, home):
-    started, own, with_server = time.perf_counter(), 0, 0
-    process = psutil.Popen([QUANTSHIP, "release", *arguments], env=os.environ | {"QUANTSHIP_HOME": home})
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            resident = process.memory_info().rss
-            server = sum(child.memory_info().rss for child in process.children() if "uvicorn" in child.cmdline())
-            own, with_server = max(own, resident), max(with_server, resident + server)
-        time.sleep(0.5)
-    return (
-        f"exit {process.returncode} after {time.perf_counter() - started:.0f} s; orchestrator {own / 1e6:.0f} MB, "
-        f"{with_server / 1e6:.0f} MB with the embedded Prefect server"
-    )
+    started, peaks = time.perf_counter(), dict.fromkeys(("orchestrator", "with Prefect's server", "ModelOpt"), 0)
+    with tempfile.TemporaryFile() as output:
+        command = [QUANTSHIP, "release", *arguments, "--json"]
+        process = psutil.Popen(command, env=os.environ | {"QUANTSHIP_HOME": home}, stdout=output)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                own, children = process.memory_info().rss, process.children()
+                now = (own, own + resident(children, "uvicorn"), resident(children, "modelopt_quantize"))
+                peaks = {name: max(peak, size) for (name, peak), size in zip(peaks.items(), now, strict=True)}
+            time.sleep(0.5)
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        nvfp4 = sum(step["seconds"] for step in json.load(output).get("steps", ()) if "NVFP4" in step["step"])
+    memory = ", ".join(f"{name} {peak / 1e6:.0f} MB" for name, peak in peaks.items())
+    return f"exit {process.returncode} after {seconds:.0f} s, {nvfp4:.0f} s of them for NVFP4; {memory}"
 
 
 if __name__ == "__main__":

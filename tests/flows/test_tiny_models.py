@@ -1,5 +1,6 @@
 """Tiny random checkpoints of the large architectures, in every format, at the static depth."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -32,3 +33,14 @@ def test_it_is_converted_quantized_audited_and_loaded(session, tiny, name, archi
         variant = result.variants[kind]
         assert (variant["released"], variant["clearance"], type_name in variant["type_shares"]) == (True, "none", True)
     assert read_header(Path(result.variants["NVFP4_GGUF"]["path"])).metadata["general.architecture"] == architecture
+
+
+def test_a_broken_vllm_costs_the_checkpoints_and_spares_the_ggufs(session, tiny, tmp_path):
+    for name in ("vllm", "python"):
+        (tmp_path / name).write_text("""#!/bin/sh\necho '{"vllm": "0.35.0"}'\n[ $# = 1 ]""")
+        (tmp_path / name).chmod(0o755)
+    recipe = {"calibration": {"tokens": 1024}, "vllm": {"command": [str(tmp_path / "vllm")]}}
+    result = session.release(tiny["laguna"], "--quant", "Q4_K_M,NVFP4", "--depth", "static", recipe=recipe)
+    statuses = {name: variant["status"] for name, variant in result.variants.items()}
+    assert (result.status, statuses) == (3, {"BF16": "passed", "Q4_K_M": "passed", "NVFP4": "error"})
+    assert json.loads((result.folder / "manifest.json").read_text())["verdict"] == "pass"

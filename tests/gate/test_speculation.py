@@ -54,3 +54,11 @@ def test_speculation_that_gains_nothing_does_not_pass_in_silence(drafted, needs_
 @pytest.mark.parametrize(("repeat", "severity"), [("The dog barked", "error"), ("The cat ran", "warning")])
 def test_a_server_that_does_not_repeat_itself_cannot_judge_speculation(repeat, severity):
     assert severities("The cow sat", plain=PLAIN.model_copy(update={"repeats": (repeat,)})) == [severity]
+
+
+def test_one_unsteady_answer_excuses_no_other():
+    answers = [PLAIN.answers[0].model_copy(update={"probe": name}) for name in ("unsteady", "steady")]
+    plain = Greedy(answers=answers, repeats=("The cat ran", "The cat sat down"))
+    changed = [GreedyAnswer(probe=answer.probe, text="The cow sat") for answer in answers]
+    findings = judge_speculation(Greedy(answers=changed, drafted_tokens=9, accepted_tokens=5), plain, False)
+    assert [finding.severity for finding in findings] == ["warning", "error"]

@@ -54,7 +54,9 @@ def faults(checkpoint, export):
 @pytest.mark.parametrize(("source_has_index", "raw_has_index"), [(True, True), (True, False), (False, True)])
 def test_an_engine_finds_an_mtp_file_as_in_the_source(assembled, extra_files, source_has_index, raw_has_index):
     shapes = {EMBEDDING: [4, 4]}
-    source = weights(shapes, source_has_index) | {"mtp.safetensors": safetensors({MTP: [4]})}
+    source = weights(shapes, source_has_index) | {
+        "mtp.safetensors": safetensors({MTP: [4], EMBEDDING: shapes[EMBEDDING]})
+    }
     checkpoint, export = assembled(source, weights(shapes, raw_has_index), extra_files=extra_files)
     assert MTP in read_headers(export).tensors
     assert faults(checkpoint, export) == []

@@ -85,6 +85,11 @@ def collect_greedy(store: Store, server: Server, settings: GateSettings) -> Gree
 def judge_speculation(speculative: Greedy, plain: Greedy, needs_no_model: bool) -> Iterator[Finding]:
     """`needs_no_model` marks a drafter that only looks back, and may rightly find nothing."""
     pairs = [(a, b) for a, b in zip(plain.answers, speculative.answers, strict=True) if a.text != b.text]
+    repeats = zip(plain.answers, plain.repeats, strict=False)
+    if unsteady := [a.probe for a, text in repeats if a.text != text and not _is_near_tie(a, text)]:
+        message = f"The greedy answers to {', '.join(unsteady)} vary even without speculation, and are not compared."
+        yield Finding(check="speculation", severity="warning", message=message)
+    pairs = [(expected, found) for expected, found in pairs if expected.probe not in unsteady]
     if faults := [(expected, found) for expected, found in pairs if not _is_near_tie(expected, found.text)]:
         expected, found = faults[0]
         same = _shared_length(expected.text, found.text)
@@ -93,10 +98,7 @@ def judge_speculation(speculative: Greedy, plain: Greedy, needs_no_model: bool) 
             f"After {expected.text[:same][-40:]!r}, the answer to {expected.probe} goes on "
             f"{found.text[same:][:40]!r} in place of {expected.text[same:][:40]!r}."
         )
-        repeats = zip(plain.answers, plain.repeats, strict=False)
-        if is_unsteady := any(a.text != text and not _is_near_tie(a, text) for a, text in repeats):
-            message += " They also change from one request to the next without it, so this does not judge it."
-        yield Finding(check="speculation", severity="warning" if is_unsteady else "error", message=message)
+        yield Finding(check="speculation", severity="error", message=message)
     elif pairs:
         message = f"{len(pairs)} of {len(plain.answers)} greedy answers part from those without it, each at a near-tie."
         yield Finding(check="speculation", severity="info", message=message)

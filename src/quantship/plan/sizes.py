@@ -94,9 +94,9 @@ def _refusal(name: str, shapes: Shapes, request: Request) -> UnsupportedError | 
 
 
 def _made_on_the_way(names: tuple[str, ...], request: Request) -> list[str]:
-    """A repack needs its export, and an export that vLLM cannot serve here is gated as a repack."""
+    """A repack needs its export, and an export is gated as a repack wherever llama.cpp is in use."""
     made = [NVFP4] if NVFP4_GGUF in names else []
-    if not request.engines.vllm:
+    if request.engines.llama_cpp:
         made += [f"{name}_GGUF" for name in (NVFP4, FP8) if name in names]
     return made
 

@@ -78,7 +78,7 @@ def assemble(store: Store, evidence: Evidence, outcomes: Sequence[Outcome]) -> R
 
     for name, folder in folders.items():
         is_gguf = name == _folder_name(model, BASELINE)
-        own = outcomes[0].as_baseline_of("vllm" if request.engines.vllm_baseline and not is_gguf else "llama.cpp")
+        own = _baseline_for(outcomes[0], is_gguf, is_only_folder=len(folders) == 1)
         folder.add(own, entry_of(own, name, is_gguf and is_baseline_shipped))
     # As a whole, the baseline has the runs of both engines, and is released if its GGUF is.
     shipped = folders[first].entries[0].model_dump(include={"released", "clearance", "path"})
@@ -119,6 +119,13 @@ def _folder_name(model: str, variant: str) -> str:
     return f"{model}-{variant if variant in CHECKPOINT_VARIANTS else 'GGUF'}"
 
 
+def _baseline_for(whole: Outcome, is_gguf: bool, is_only_folder: bool) -> Outcome:
+    if is_only_folder:
+        return whole
+    in_vllm = whole.as_baseline_of("vllm")
+    return in_vllm if in_vllm.runs and not is_gguf else whole.as_baseline_of("llama.cpp")
+
+
 def _add_shared_files(evidence: Evidence, folders: Mapping[str, _Folder]) -> None:
     checkpoint = evidence.checkpoint
     for folder in folders.values():
@@ -138,7 +145,8 @@ def _manifest(evidence: Evidence, entries: Sequence[VariantEntry], folder: _Fold
     request, corpus = evidence.request, evidence.corpus
     imatrix = evidence.imatrix if any(map(_uses_imatrix, entries)) else None
     # The engines can differ: without nvcc, llama.cpp runs on the CPU of a machine that has GPUs.
-    measured = [run.target for entry in reversed(folder.entries) for run in entry.runs] or [request.engines.target]
+    own = [run.target for entry in reversed(folder.entries) for run in entry.runs] or [request.engines.target]
+    measured = {run.target for entry in entries for run in entry.runs}
     others = (target for target in request.recipe.targets if target not in measured)
     return Manifest(
         verdict="pass" if all(entry.verdict == "pass" for entry in entries) else "fail",
@@ -146,7 +154,7 @@ def _manifest(evidence: Evidence, entries: Sequence[VariantEntry], folder: _Fold
         source=source_entry(evidence.checkpoint),
         recipe=request.recipe.public(),
         tools=dict(evidence.tools),
-        target=measured[0],
+        target=own[0],
         targets_not_measured=tuple(others),
         machine=this_machine(),
         calibration=_text_entry(corpus.calibration) if corpus.calibration else None,

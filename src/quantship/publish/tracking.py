@@ -85,7 +85,7 @@ def _finish_child(
         params=params,
         tags=tags,
         note="\n\n".join(f.message for f in result.findings if f.severity == "error" or f.check == "coverage"),
-        metrics=_metrics(variant, result),
+        metrics=_metrics(variant, served or variant),
         artifact=folder / result.transcripts if result.transcripts else None,
     )
 

@@ -5,7 +5,7 @@ Only the quantized tensors and the quantization section are ModelOpt's: transfor
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ def assemble(checkpoint: Checkpoint, raw: Path, folder: Path) -> None:
     # An engine loads what the index names, or else every file. It finds the side files as it does in the source.
     beside, had_index = side_files(checkpoint), INDEX in checkpoint.sha256
     if (raw / INDEX).exists() or (beside and had_index):
-        _write_index(folder, [*(shard.name for shard in shards), *([] if had_index else beside)])
+        _write_index(folder, [shard.name for shard in shards], [] if had_index else beside)
     config = _read(checkpoint.folder / CONFIG) | {"quantization_config": _read(raw / CONFIG)["quantization_config"]}
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     for path in filter(Path.is_file, folder.rglob("*")):
@@ -65,8 +65,10 @@ def _move_shard(shard: Path, target: Path, originals: Mapping[str, Tensor]) -> N
         shard.rename(target)
 
 
-def _write_index(folder: Path, files: list[str]) -> None:
-    tensors = read_tensors(folder / name for name in files)
+def _write_index(folder: Path, shards: list[str], beside: Iterable[str]) -> None:
+    tensors = read_tensors(folder / name for name in shards)
+    for name in beside:
+        tensors = read_tensors([folder / name]) | tensors  # it may repeat the embeddings
     index = {
         "metadata": {"total_size": sum(tensor.size_bytes for tensor in tensors.values())},
         "weight_map": {name: tensor.path.name for name, tensor in tensors.items()},

@@ -10,6 +10,7 @@ from typing import Any
 
 from quantship.errors import BadArtifactError, InputError
 from quantship.source.checkpoint import Checkpoint
+from quantship.source.selection import mtp_files
 from quantship.source.source import Source
 from quantship.variant.modelopt.architecture import is_moe
 from quantship.variant.modelopt.export import Export
@@ -138,13 +139,16 @@ def read_headers(export: Export) -> Headers:
 def _read_weights(export: Export) -> dict[str, Tensor]:
     files = sorted(name for name in export.files if name.endswith(".safetensors") and "/" not in name)
     places = read_json(export, INDEX).get("weight_map") if INDEX in export.files else None
-    indexed = set(map(str, places.values())) if isinstance(places, dict) else set(files)
     # Such as mtp.safetensors, which an engine opens by its name, and which may repeat the embeddings.
-    beside = [name for name in files if name not in indexed and not _SHARD.fullmatch(name)]
+    indexed = set(map(str, places.values())) if isinstance(places, dict) else set(files)
+    beside = [name for name in files if (name not in indexed or mtp_files([name])) and not _SHARD.fullmatch(name)]
     tensors = read_tensors(export.folder / name for name in files if name not in beside)
     if not tensors:
         raise BadArtifactError("file", "The checkpoint holds no tensors.")
-    if INDEX in export.files and places != {name: tensor.path.name for name, tensor in tensors.items()}:
+    listed = tensors
+    for name in indexed.intersection(beside):
+        listed = read_tensors([export.folder / name]) | listed
+    if INDEX in export.files and places != {name: tensor.path.name for name, tensor in listed.items()}:
         raise BadArtifactError("file", f"{INDEX} does not list the tensors where they are: is a shard missing?")
     for name in beside:
         tensors = read_tensors([export.folder / name]) | tensors
