@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from quantship.cli import plan
 from quantship.cli.main import app
 from tests.support.files import checkpoint_files
-from tests.support.releases import SMOLLM
+from tests.support.releases import QUICK, SMOLLM
 
 
 def invoke(*arguments):
@@ -121,7 +121,7 @@ def test_an_mlflow_server_that_is_down_loses_nothing(default_release, session):
     env = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
     # A proxy must not come between us and the embedded Prefect server.
     env |= {"http_proxy": f"http://127.0.0.1:{free_port()}"}
-    result = session.release(SMOLLM, env=env)
+    result = session.release(SMOLLM, recipe=QUICK, env=env)
     assert (result.status, result.folder) == (3, default_release.folder)
     assert "The release is on disk" in result.stderr
 
@@ -136,6 +136,7 @@ def test_a_prefect_server_that_is_down_is_named(session):
 @pytest.mark.real
 def test_ctrl_c_stops_every_process_and_prefect_hears_of_it(default_release, session):
     command = [sys.executable, "-m", "quantship", "release", SMOLLM, "--quant", "Q4_1"]
+    command += ["--recipe", session.recipe_file(QUICK)]
     env = os.environ | {"QUANTSHIP_HOME": str(session.home)}
     # A shell starts its background jobs with SIGINT ignored.
     hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)

@@ -58,7 +58,8 @@ def test_a_baseline_that_fails_stops_the_release_before_any_quant(session, tmp_p
 
 
 def test_a_vision_model_gets_a_projector_that_sees(session):
-    result = session.release("HuggingFaceTB/SmolVLM-256M-Instruct", "--quant", "BF16", recipe=QUICK)
+    recipe = {**QUICK, "gate": {"probes": ["sky", "story", "capital", "picture"]}}
+    result = session.release("HuggingFaceTB/SmolVLM-256M-Instruct", "--quant", "BF16", recipe=recipe)
     assert result.status == 0, result.stderr
     assert read_header(result.folder / result.document["projector"]).metadata["clip.has_vision_encoder"]
     assert result.document["imatrix"] is None
