@@ -69,7 +69,7 @@ class Session:
 
     def recipe_file(self, recipe):
         path = self.home / "recipe.yaml"
-        path.write_text(yaml.safe_dump(recipe))
+        path.write_text(yaml.safe_dump(recipe, sort_keys=False))
         return path
 
     def release(self, source, *arguments, recipe=None, env=None):
