@@ -6,7 +6,7 @@ from quantship.frozen import Frozen
 from quantship.recipe.model import Limits
 
 Verdict = Literal["pass", "fail"]
-Blame = Literal["quantization", "profile", "unknown"]
+Blame = Literal["source", "conversion", "quantization", "engine", "profile", "unknown"]
 
 
 class Finding(Frozen):
@@ -14,11 +14,17 @@ class Finding(Frozen):
     severity: Literal["error", "warning", "info"]
     """Only an error rejects the file."""
     message: str
+    blame: Blame | None = None
+    """Where the check can tell by itself."""
 
 
 class NotRun(Frozen):
     check: str
     reason: str
+
+
+Notes = list[Finding | NotRun]
+"""What a check gives."""
 
 
 class Answer(Frozen):

@@ -1,0 +1,1 @@
+"""The gate on what anyone made: a file, a folder, an endpoint or transcripts."""

@@ -1,0 +1,1 @@
+"""The source in transformers, and what must agree with it."""

@@ -1,0 +1,1 @@
+"""Checks that read a GGUF and run no model."""
