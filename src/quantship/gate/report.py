@@ -40,7 +40,7 @@ class Answer(Frozen):
 class Fidelity(Frozen):
     """Against the reference, which is the baseline in the same engine."""
 
-    method: Literal["llama-cpp-python", "llama-perplexity", "top-k estimate", "reference"]
+    method: Literal["llama-cpp-python", "llama-perplexity", "top-k estimate", "transformers", "reference"]
     """`reference` marks the baseline: only its perplexity is measured, the rest holds by definition."""
     positions: int
     kld: float
