@@ -1,10 +1,29 @@
 """A client for an OpenAI-compatible server."""
 
 import json
-from collections.abc import Iterator
-from typing import Any
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, as_completed
+from contextvars import ContextVar, copy_context
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import httpx
+
+from quantship.engine.dialect import Dialect, ServingEngine
+from quantship.engine.exchange import Exchange
+from quantship.engine.pace import max_tokens_of
+from quantship.engine.reply import Reply
+from quantship.engine.watch import Watch
+
+T = TypeVar("T")
+BUSY_PAUSES_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0)
+_BUSY = (429, 503)
+_LONGEST_PAUSE_SECONDS = 60
+_TICK_SECONDS = 0.05
+_cancellation: ContextVar[threading.Event] = ContextVar("cancellation")
 
 
 class RequestRefusedError(Exception):
@@ -12,9 +31,76 @@ class RequestRefusedError(Exception):
 
 
 class Client:
-    def __init__(self, http: httpx.Client, model: str) -> None:
+    def __init__(
+        self,
+        http: httpx.Client,
+        model: str,
+        engine: ServingEngine = "unknown",
+        is_computing: Callable[[], bool] | None = None,
+    ) -> None:
+        """The read timeout of `http` is the longest silence until the server's pace is known."""
         self.http = http
         self.model = model
+        self._dialect = Dialect(engine)
+        self._watch = Watch(http, http.timeout.read or float("inf"), engine == "llama.cpp", is_computing)
+
+    @property
+    def has_stalled(self) -> bool:
+        return self._watch.stall is not None
+
+    @property
+    def refused_fields(self) -> frozenset[str]:
+        """Optional fields that `reply` leaves out, since the server answers only without them."""
+        return self._dialect.refused
+
+    def reply(self, route: str, body: dict[str, Any]) -> Reply:
+        """For /v1/chat/completions and /v1/completions, from any thread. Nothing that the server does raises."""
+        without: frozenset[str] = frozenset()
+        pauses = iter(BUSY_PAUSES_SECONDS)
+        while not self._watch.stall:
+            _pause(0)
+            request = self._dialect.request({"model": self.model, **body}, without)
+            exchange = Exchange(self.http, route, request)
+            reply = self._wait_for(exchange)
+            if reply.stalled or not exchange.refusal:
+                if not reply.error:
+                    self._dialect.worked(request, without)
+                return self._without_the_key(reply)
+            if reply.status in _BUSY and (pause_s := next(pauses, None)) is not None:
+                asked_s = float(exchange.retry_after) if exchange.retry_after.isdecimal() else 0
+                _pause(min(max(pause_s, asked_s), _LONGEST_PAUSE_SECONDS))
+            elif suspects := self._dialect.suspects(request, *exchange.refusal):
+                without |= suspects
+            else:
+                return self._without_the_key(reply)
+        return Reply(error=self._watch.stall, stalled=True)
+
+    def together(self, jobs: Sequence[Callable[[], T]], workers: int) -> list[T]:
+        """The results, in order. An interruption or a job's exception ends it at once, with all open requests."""
+        results: list[Future[T]] = [Future() for _ in jobs]
+        waiting, cancelled = deque(zip(jobs, results, strict=True)), threading.Event()
+
+        def work() -> None:
+            _cancellation.set(cancelled)
+            while not cancelled.is_set():
+                try:
+                    job, result = waiting.popleft()
+                except IndexError:
+                    return
+                try:
+                    result.set_result(job())
+                except BaseException as error:
+                    result.set_exception(error)
+
+        try:
+            # Not a thread pool, for whose threads Python waits before it exits.
+            for _ in range(min(max(workers, 1), len(jobs))):
+                threading.Thread(target=copy_context().run, args=(work,), daemon=True).start()
+            for finished in as_completed(results):
+                finished.result()
+        finally:
+            cancelled.set()
+        return [result.result() for result in results]
 
     def post(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
         response = self.http.post(route, json={"model": self.model, **body})
@@ -40,6 +126,34 @@ class Client:
         # No part of OpenAI's API: llama-server reads the first pair of keys, vLLM the second.
         body = {"content": text, "add_special": add_special, "prompt": text, "add_special_tokens": add_special}
         return list(self.post("/tokenize", body)["tokens"])
+
+    def _wait_for(self, exchange: Exchange) -> Reply:
+        with self._watch.over(exchange):
+            while not exchange.done.wait(_TICK_SECONDS):
+                _pause(0)
+                self._watch.look()
+                if self._watch.stall:
+                    return replace(exchange.draft.reply(), error=self._watch.stall, stalled=True)
+                if self._watch.is_endless(exchange):
+                    error = (
+                        f"The server went on past max_tokens ({max_tokens_of(exchange.request)}), "
+                        f"and was cut off after {exchange.draft.pieces} pieces."
+                    )
+                    return replace(exchange.draft.reply(), error=error)
+            return exchange.reply()
+
+    def _without_the_key(self, reply: Reply) -> Reply:
+        """Some servers quote it in their errors."""
+        key = self.http.headers.get("Authorization", "").partition(" ")[2]
+        return replace(reply, error=reply.error.replace(key, "***")) if key and reply.error else reply
+
+
+def _pause(seconds: float) -> None:
+    """Ends a job of `together` that nobody waits for any more."""
+    if (cancelled := _cancellation.get(None)) is None:
+        time.sleep(seconds)
+    elif cancelled.wait(seconds):
+        raise CancelledError
 
 
 def _raise_if_refused(response: httpx.Response) -> None:

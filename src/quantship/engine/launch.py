@@ -1,4 +1,4 @@
-"""Starts an OpenAI-compatible server, waits until it is ready, notices its death or a hang, and stops all of it."""
+"""Starts an OpenAI-compatible server, waits until it is ready, and stops all of it."""
 
 import socket
 import subprocess
@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import httpx
 import psutil
 
-from quantship.engine.client import Client
+from quantship.engine.vitals import LoadProgress
 from quantship.errors import InputError
-from quantship.process import LOOPBACK, Command, Job, describe_exit
+from quantship.process import LOOPBACK, Command, Job
 
 ALL_INTERFACES = "0.0.0.0"
 # Some revisions close a connection after a stream without saying so.
-_NO_REUSE = httpx.Limits(max_keepalive_connections=0)
+NO_REUSE = httpx.Limits(max_connections=None, max_keepalive_connections=0)
 _EXIT_SECONDS = 5
 _HEALTH_SECONDS = 30
 
@@ -67,21 +67,6 @@ class Running:
     process: "subprocess.Popen[bytes]"
     http: httpx.Client
 
-    @contextmanager
-    def watched(self) -> Iterator[Client]:
-        """A server that hangs or dies is a failure of the tool, never a finding against the file."""
-        launch = self.launch
-        try:
-            yield Client(self.http, launch.address.model_name)
-        except httpx.TimeoutException as error:
-            cause = f"{launch.program} gave no answer in {launch.timeout_s:g} s ({launch.timeout_key})."
-            raise self.job.failure(cause) from error
-        except httpx.TransportError as error:
-            raise self._lost(f"{launch.program} broke off an answer: {error}") from error
-        # vLLM's front end outlives its engine for a moment, and answers with errors.
-        if not self.is_ready():
-            raise self._lost(f"The engine of {launch.program} died while it was answering.")
-
     def is_ready(self) -> bool:
         try:
             is_healthy = self.http.get("/health", timeout=_HEALTH_SECONDS).is_success
@@ -89,11 +74,11 @@ class Running:
         except httpx.TransportError:
             return False
 
-    def _lost(self, cause: str) -> Exception:
+    def exit_status(self) -> int | None:
+        """Of a server that has stopped answering, which may take a moment to be gone."""
         with suppress(subprocess.TimeoutExpired):
-            if status := self.process.wait(_EXIT_SECONDS):
-                cause = describe_exit(self.launch.program, status)
-        return self.job.failure(cause)
+            return self.process.wait(_EXIT_SECONDS)
+        return None
 
 
 @contextmanager
@@ -107,12 +92,12 @@ def started(job: Job, launch: Launch) -> Iterator[Running]:
             httpx.Client(
                 base_url=launch.address.url,
                 timeout=launch.timeout_s,
-                limits=_NO_REUSE,
+                limits=NO_REUSE,
                 headers=headers,
                 trust_env=False,
             ) as http,
         ):
-            running, deadline = Running(job, launch, process, http), time.monotonic() + launch.timeout_s
+            running, progress = Running(job, launch, process, http), LoadProgress(process.pid)
             while True:
                 is_ready = running.is_ready()
                 with suppress(psutil.NoSuchProcess):
@@ -121,9 +106,9 @@ def started(job: Job, launch: Launch) -> Iterator[Running]:
                     raise launch.explain(job, status)
                 if is_ready:
                     break
-                if time.monotonic() > deadline:
-                    cause = f"{launch.program} was not ready after {launch.timeout_s:g} s ({launch.timeout_key})."
-                    raise job.failure(cause)
+                if progress.still_s() > launch.timeout_s:
+                    waited = f"{launch.timeout_s:g} s ({launch.timeout_key})"
+                    raise job.failure(f"{launch.program} was not ready after {waited} without a sign of progress.")
                 time.sleep(0.1)
             yield running
     finally:

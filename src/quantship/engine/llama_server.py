@@ -1,31 +1,29 @@
-"""llama-server. It starts in seconds, so each measurement gets one of its own."""
+"""llama-server."""
 
 import os
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 
 from quantship.engine.client import Client
-from quantship.engine.launch import Address, Launch, private_address, started
-from quantship.engine.server import Needs, Server, Traits
-from quantship.errors import BadArtifactError, InputError
-from quantship.process import Job, describe_exit
+from quantship.engine.launch import Address, Launch
+from quantship.engine.llama_flags import context_flags, request_tokens, setting
+from quantship.engine.llama_log import why_it_stopped
+from quantship.engine.owned import OwnedServer
+from quantship.engine.server import Needs, Traits
+from quantship.engine.templates import template_in_gguf, template_of_flag
 from quantship.profile.profile import Profile
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.gguf.artifact import Artifact, read_contents
 
-_LOAD_FAILURE = re.compile(r"error loading model.*|failed to load (?:multimodal )?model.*")
-_OUT_OF_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|cannot allocate|bad_alloc", re.IGNORECASE)
-_BAD_FLAG = re.compile(r"error: invalid argument.*|error while handling argument.*")
-_DRAFT_FAILURE = re.compile(r"failed to (?:load|create) (?:draft|MTP).*", re.IGNORECASE)
 # Any other method goes to --spec-type as it is.
 _SPECULATIVE_TYPES = {"ngram": "ngram-simple", "draft_model": "draft-simple"} | {
     method: f"draft-{method}" for method in ("mtp", "dflash", "dspark", "eagle3")
 }
 
 
-class LlamaServer(Server):
+class LlamaServer(OwnedServer):
     engine = "llama.cpp"
 
     def __init__(
@@ -37,9 +35,19 @@ class LlamaServer(Server):
         self.draft = draft
 
     def traits(self) -> Traits:
-        contents = read_contents(self.artifact)
-        can_see = self.artifact.projector is not None and contents.has_chat_template
-        return Traits(contents.context_tokens, contents.has_chat_template, can_see)
+        return self._traits
+
+    def with_profile(self, profile: Profile) -> "LlamaServer":
+        return LlamaServer(self.llama, self.artifact, profile, self.draft if profile.speculative else None)
+
+    def forcing_thinking(self) -> "LlamaServer | None":
+        profile = self.profile
+        is_set = setting(profile, "REASONING") not in (None, "auto", "-1") or setting(profile, "THINK_BUDGET") == "0"
+        if is_set or self._sets_template_thinking():
+            return None
+        is_older = self.llama.settings.is_fork and "--reasoning " not in self.llama.usage("llama-server")
+        flags = ("--chat-template-kwargs", '{"enable_thinking": true}') if is_older else ("--reasoning", "on")
+        return self.with_profile(self._thinking_profile(flags))
 
     def inputs(self) -> dict[str, object]:
         optional = {
@@ -58,7 +66,7 @@ class LlamaServer(Server):
             *("--model", self.artifact.path, "--jinja", *llama.runtime_flags),
             # With a projector, the server takes no token ids.
             *(("--mmproj", projector.path) if projector and (needs is None or needs.pictures) else ()),
-            *(("--ctx-size", needs.context_tokens, "--parallel", 1, "--check-tensors") if needs else ()),
+            *((*context_flags(self.profile, needs), "--check-tensors") if needs else ()),
             *self._speculative_flags(),
             *self.profile.args,
             *("--alias", address.model_name, "--host", address.host, "--port", address.port),
@@ -67,21 +75,27 @@ class LlamaServer(Server):
         # No prompt cache in memory. As a variable, since a fork would refuse a flag that it does not know.
         env = {"LLAMA_ARG_CACHE_RAM": "0"} if needs else {"LLAMA_API_KEY": key} if key else {}
         timeout = llama.settings.timeout_s, "llama_cpp.timeout_s"
-        yield Launch("llama-server", command, env | self.profile.env, address, *timeout, self._explain, key)
-
-    @contextmanager
-    def running(self, job: Job, needs: Needs) -> Iterator[Client]:
-        with (
-            self.llama.exclusive(),
-            self.launch(private_address(), job.folder, needs) as launch,
-            started(job, launch) as running,
-            running.watched() as client,
-        ):
-            yield client
+        explain = partial(why_it_stopped, artifact=self.artifact, profile=self.profile)
+        yield Launch("llama-server", command, env | self.profile.env, address, *timeout, explain, key)
 
     def chat_tokens(self, client: Client, prompt: str) -> list[int]:
         text = client.post("/apply-template", {"messages": [{"role": "user", "content": prompt}]})["prompt"]
         return client.tokenize(text, add_special=True)
+
+    @cached_property
+    def _traits(self) -> Traits:
+        contents, profile = read_contents(self.artifact), self.profile
+        own_template = template_of_flag(setting(profile, "CHAT_TEMPLATE_FILE") or setting(profile, "CHAT_TEMPLATE"))
+        is_chat = contents.has_chat_template or bool(own_template)
+        return Traits(
+            request_tokens(profile, contents.context_tokens),
+            is_chat,
+            is_chat and self.artifact.projector is not None,
+            own_template or template_in_gguf(self.artifact.path),
+        )
+
+    def _device(self) -> AbstractContextManager[None]:
+        return self.llama.exclusive()
 
     def _speculative_flags(self) -> list[object]:
         if not (speculative := self.profile.speculative):
@@ -93,18 +107,3 @@ class LlamaServer(Server):
             size = speculative.tokens
             flags += ["--spec-ngram-simple-size-n", min(size, 3), "--spec-ngram-simple-size-m", size]
         return [*flags, *(("--model-draft", self.draft.path) if self.draft else ())]
-
-    def _explain(self, job: Job, status: int) -> Exception:
-        output = "\n".join(job.last_lines(200))
-        if _OUT_OF_MEMORY.search(output):
-            return job.failure("llama-server ran out of memory. Free some, or lower llama_cpp.gpu_layers.")
-        if self.profile.inputs() and (refusal := _BAD_FLAG.search(output) or _DRAFT_FAILURE.search(output)):
-            next_step = f"Correct serve.llama_cpp in the recipe. The whole output is in {job.log}"
-            return InputError(f"llama-server refuses the profile {self.profile.name}.", next_step, refusal[0])
-        if status > 0 and (refusal := _LOAD_FAILURE.search(output)):
-            # The message is published, so the folders go.
-            quote = refusal[0]
-            for file in filter(None, (*self.artifact.files, self.artifact.projector)):
-                quote = quote.replace(f"{file.path.parent}/", "")
-            return BadArtifactError("load", f"llama-server cannot load it: {quote}")
-        return job.failure(describe_exit("llama-server", status))

@@ -5,23 +5,35 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 from quantship.engine.client import Client
+from quantship.engine.dialect import ServingEngine
 from quantship.engine.launch import Address, Launch
 from quantship.locations import home_folder
 from quantship.process import Job
-from quantship.profile.profile import EngineName, Profile
+from quantship.profile.profile import Profile
 from quantship.recipe.serve import DEFAULT_PROFILE
 from quantship.store.hashes import hash_user_files
 from quantship.store.step import Step
 
 
+class EngineCrashError(Exception):
+    """An engine of ours died by itself while it was answering. What is raised is a ToolError too."""
+
+    @property
+    def message(self) -> str:
+        """It names no local folder."""
+        return str(self.args[0])
+
+
 @dataclass(frozen=True)
 class Traits:
     context_tokens: int | None
+    """What one request may use, with the profile's flags."""
     is_chat: bool
     can_see: bool
+    chat_template: str | None = None
+    """The text of all its templates. None where it is not known."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +41,14 @@ class Needs:
     """What a measurement asks of a server. A profile's own flags win over it."""
 
     context_tokens: int
+    """What one request may use."""
     pictures: bool = False
+    slots: int = 1
+    """Requests that are served at once."""
 
 
 class Server(ABC):
-    engine: ClassVar[EngineName]
+    engine: ServingEngine
 
     def __init__(self, model: str, variant: str, profile: Profile, target: str) -> None:
         self.model = model
@@ -61,6 +76,18 @@ class Server(ABC):
     def chat_tokens(self, client: Client, prompt: str) -> list[int]:
         """A user's message as the engine puts it to the model."""
 
+    @abstractmethod
+    def stop(self) -> None:
+        """Frees the device now. The next `running` starts the engine again."""
+
+    @abstractmethod
+    def with_profile(self, profile: Profile) -> "Server | None":
+        """The same weights, served otherwise. None for an endpoint."""
+
+    @abstractmethod
+    def forcing_thinking(self) -> "Server | None":
+        """The same, with thinking forced on by a flag. None for an endpoint, and where the profile has decided it."""
+
     def kernels(self) -> tuple[str, ...]:
         """What the running engine chose for the quantized layers."""
         return ()
@@ -80,6 +107,6 @@ class Server(ABC):
         return Step(kind, self.model, self.label, self.inputs() | inputs)
 
 
-def run_label(variant: str, engine: EngineName, profile: str) -> str:
+def run_label(variant: str, engine: ServingEngine, profile: str) -> str:
     words = (variant, "" if engine == "llama.cpp" else engine, "" if profile == DEFAULT_PROFILE else profile)
     return " ".join(filter(None, words))

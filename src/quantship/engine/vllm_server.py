@@ -1,21 +1,21 @@
-"""vLLM. It takes minutes to start, so it starts when a measurement first needs it, and stays up while it is in use."""
+"""vLLM."""
 
 import json
 import os
 import re
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from quantship.engine.client import Client
-from quantship.engine.launch import ALL_INTERFACES, Address, Launch, Running, private_address, started
-from quantship.engine.server import Needs, Server, Traits
+from quantship.engine.launch import ALL_INTERFACES, Address, Launch
+from quantship.engine.owned import OwnedServer
+from quantship.engine.server import Needs, Traits
+from quantship.engine.templates import template_in_folder, template_of_flag
 from quantship.engine.vllm_log import LOGGING_CONFIG, kernels_in, why_it_stopped
-from quantship.files import locked, sha256_json
-from quantship.locations import home_folder
-from quantship.process import LOOPBACK, Job
+from quantship.files import sha256_json
+from quantship.process import LOOPBACK
 from quantship.profile.profile import Profile
 from quantship.recipe.model import Recipe
 from quantship.source.checkpoint import Checkpoint
@@ -28,6 +28,7 @@ from quantship.variant.modelopt.contents import read_export_contents
 from quantship.variant.modelopt.export import Export
 from quantship.variant.names import BASELINE
 
+_TEMPLATE_OPTIONS = "--default-chat-template-kwargs"
 _API_KEY = "VLLM_API_KEY"
 
 
@@ -37,7 +38,14 @@ def _is_text_only(profile: Profile) -> bool:
     return bool(no_images) or profile.value_of("--language-model-only") is not None
 
 
-class VllmServer(Server):
+def _max_model_len(profile: Profile) -> int | None:
+    """In vLLM's notation, 1k is 1000 and 1K is 1024. None for `auto`."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", profile.value_of("--max-model-len") or "")
+    units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+    return int(float(match[1]) * units[match[2]]) if match else None
+
+
+class VllmServer(OwnedServer):
     engine = "vllm"
 
     def __init__(
@@ -54,8 +62,6 @@ class VllmServer(Server):
         self.weights = weights
         self.recipe = recipe
         self.draft = draft
-        self._open = ExitStack()
-        self._running: Running | None = None
 
     def traits(self) -> Traits:
         if isinstance(self.weights, Export):
@@ -72,7 +78,29 @@ class VllmServer(Server):
                 self.weights.has_chat_template,
                 source.has_vision,
             )
-        return Traits(context_tokens, is_chat, is_chat and has_vision and not _is_text_only(self.profile))
+        own_template = template_of_flag(self.profile.value_of("--chat-template"))
+        is_chat = is_chat or bool(own_template)
+        return Traits(
+            _max_model_len(self.profile) or context_tokens,
+            is_chat,
+            is_chat and has_vision and not _is_text_only(self.profile),
+            own_template or template_in_folder(self.weights.folder),
+        )
+
+    def with_profile(self, profile: Profile) -> "VllmServer":
+        return VllmServer(self.vllm, self.weights, self.recipe, profile, self.draft if profile.speculative else None)
+
+    def forcing_thinking(self) -> "VllmServer | None":
+        if self._sets_template_thinking():
+            return None
+        # The last of two flags wins, so ours carries the profile's other options.
+        options = {}
+        with suppress(ValueError, TypeError):
+            options = dict(json.loads(self.profile.value_of(_TEMPLATE_OPTIONS) or "{}"))
+        if any(word.replace("_", "-").startswith(f"{_TEMPLATE_OPTIONS}.") for word in self.profile.args):
+            return self.with_profile(self._thinking_profile((f"{_TEMPLATE_OPTIONS}.enable_thinking", "true")))
+        flags = (_TEMPLATE_OPTIONS, json.dumps(options | {"enable_thinking": True}))
+        return self.with_profile(self._thinking_profile(flags))
 
     def inputs(self) -> dict[str, object]:
         machine = this_machine()
@@ -120,48 +148,15 @@ class VllmServer(Server):
             explain = partial(why_it_stopped, version=self.vllm.version, folder=folder, has_draft=draft is not None)
             yield Launch("vLLM", command, env, address, self.recipe.vllm.timeout_s, "vllm.timeout_s", explain, key)
 
-    @contextmanager
-    def running(self, job: Job, needs: Needs) -> Iterator[Client]:
-        try:
-            self._running = self._running or self._start(job, needs)
-            with self._running.watched() as client:
-                yield client
-        except BaseException:
-            self._stop()
-            raise
-
     def chat_tokens(self, client: Client, prompt: str) -> list[int]:
         return list(client.post("/tokenize", {"messages": [{"role": "user", "content": prompt}]})["tokens"])
 
     def kernels(self) -> tuple[str, ...]:
-        return kernels_in(self._running.job.log.read_text(errors="replace")) if self._running else ()
+        return kernels_in(self._up.running.job.log.read_text(errors="replace")) if self._up else ()
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        # It holds the device between steps. Another run must not hold one of those steps while it waits for that.
-        with locked(self._log.with_suffix(""), f"finish {self.label}"):
-            try:
-                yield
-            finally:
-                self._stop()
+    def _device(self) -> AbstractContextManager[None]:
+        return exclusive(uses_gpu=bool(this_machine().gpus))
 
-    @property
-    def _log(self) -> Path:
-        return home_folder() / "logs" / "vllm" / f"{self.step('serve', {}).folder_name}.log"
-
-    def _stop(self) -> None:
-        self._running = None
-        self._open.close()
-
-    def _start(self, job: Job, needs: Needs) -> Running:
-        """In a folder and with a log of its own, since it outlives the step that starts it."""
-        self._open.enter_context(exclusive(uses_gpu=bool(this_machine().gpus)))
-        log = self._log
-        log.parent.mkdir(parents=True, exist_ok=True)
-        log.write_bytes(b"")
-        scratch = Path(self._open.enter_context(tempfile.TemporaryDirectory(prefix="quantship-vllm-")))
-        launch = self._open.enter_context(self.launch(private_address(), scratch, needs))
-        job.activity.detail = "starting vLLM"
-        running = self._open.enter_context(started(Job(scratch, log, job.activity), launch))
-        job.activity.detail = ""
-        return running
+    def _serves(self, started_for: Needs, needs: Needs) -> bool:
+        """Its flags come from the profile alone."""
+        return True

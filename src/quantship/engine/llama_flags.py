@@ -1,0 +1,49 @@
+"""Sizes llama-server's context for the gate, around whatever a profile has set."""
+
+from quantship.engine.server import Needs
+from quantship.profile.profile import Profile
+
+# By the name of the variable that can stand for each.
+_FLAGS = {
+    "CTX_SIZE": ("--ctx-size", "-c"),
+    "N_PARALLEL": ("--parallel", "-np"),
+    "KV_UNIFIED_PER_SLOT": ("--kv-unified-per-slot",),
+    "CHAT_TEMPLATE": ("--chat-template",),
+    "CHAT_TEMPLATE_FILE": ("--chat-template-file",),
+    "REASONING": ("--reasoning", "-rea"),
+    "THINK_BUDGET": ("--reasoning-budget",),
+}
+_UNIFIED = {"--kv-unified": True, "-kvu": True, "--no-kv-unified": False, "-no-kvu": False}
+
+
+def setting(profile: Profile, name: str) -> str | None:
+    return profile.value_of(*_FLAGS[name]) or profile.env.get(f"LLAMA_ARG_{name}")
+
+
+def context_flags(profile: Profile, needs: Needs) -> list[object]:
+    """Each slot gets a cache of its own: in a unified one, short prompts pay for the long ones that came before."""
+    has_size, has_slots = (setting(profile, name) is not None for name in ("CTX_SIZE", "N_PARALLEL"))
+    slots = _number(profile, "N_PARALLEL") or needs.slots
+    size = [] if has_size else ["--ctx-size", needs.context_tokens * slots]
+    # Slots of ours would divide the profile's context. The engine's own choice leaves it whole.
+    return size if has_slots or (has_size and slots > 1) else [*size, "--parallel", slots]
+
+
+def request_tokens(profile: Profile, trained_tokens: object) -> int | None:
+    """What one request may use. The server never gives a slot more than the model was trained on."""
+    size = _number(profile, "CTX_SIZE")
+    if size and not _is_unified(profile):
+        size //= _number(profile, "N_PARALLEL") or 1
+    limits = (size, _number(profile, "KV_UNIFIED_PER_SLOT"), trained_tokens)
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+
+def _number(profile: Profile, name: str) -> int:
+    """0 where it is left to the engine."""
+    value = setting(profile, name) or ""
+    return int(value) if value.isdecimal() else 0
+
+
+def _is_unified(profile: Profile) -> bool:
+    choices = [_UNIFIED[word] for word in profile.args if word in _UNIFIED]
+    return choices[-1] if choices else profile.env.get("LLAMA_ARG_KV_UNIFIED") in ("1", "on", "true", "enabled")
