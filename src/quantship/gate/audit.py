@@ -1,28 +1,34 @@
 """The static audit of an NVFP4 or FP8 checkpoint: every tensor is read, and no model is run."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from pydantic import TypeAdapter
 
-from quantship.errors import BadArtifactError
+from quantship.corpus.text import Toolchain
+from quantship.errors import BadArtifactError, InputError
 from quantship.gate.audit_declaration import declaration_faults
+from quantship.gate.audit_files import file_faults
+from quantship.gate.audit_meaning import compare_meaning
 from quantship.gate.audit_parity import parity_faults
 from quantship.gate.audit_rules import Fault, export_faults
-from quantship.gate.audit_weights import weight_faults
-from quantship.gate.report import Finding
+from quantship.gate.audit_weights import lone_weight_faults, weight_faults
+from quantship.gate.report import Finding, Notes, NotRun
 from quantship.process import Job
 from quantship.source.checkpoint import Checkpoint
+from quantship.source.selection import mtp_files
 from quantship.store.step import Step
 from quantship.store.store import Store
 from quantship.toolchains.modelopt import ModelOpt
-from quantship.variant.modelopt.contents import read_headers
+from quantship.variant.modelopt.contents import Headers, read_headers
 from quantship.variant.modelopt.export import Export
+from quantship.variant.modelopt.originals import side_files
 
 _FINDINGS = TypeAdapter(list[Finding])
 _RESULT = "findings.json"
 _NAMES_SHOWN = 3
+_NEED_A_SOURCE = ("weights", "hyperparameters", "tokenizer", "special_tokens", "chat_template")
 
 
 def audit(store: Store, modelopt: ModelOpt, export: Export, checkpoint: Checkpoint | None) -> list[Finding]:
@@ -45,6 +51,58 @@ def audit(store: Store, modelopt: ModelOpt, export: Export, checkpoint: Checkpoi
     # No hash covers these two.
     unstored = [*_file_modes(export), *_unreached_experts(export, modelopt.settings.allow_unreached_experts)]
     return _FINDINGS.validate_json(output.files[_RESULT].path.read_bytes()) + _grouped(unstored)
+
+
+def audit_found(
+    store: Store, toolchain: Callable[[], Toolchain], export: Export, checkpoint: Checkpoint | None, allow_code: bool
+) -> Notes:
+    """For a folder that someone else made: its files need only mean what the source's do.
+
+    The toolchain is asked for last, and only if all else is sound and the files are not the source's own.
+    """
+    has_originals = bool(checkpoint and all(name.endswith(".safetensors") for name in checkpoint.source.weights))
+
+    def run(job: Job) -> None:
+        try:
+            headers = read_headers(export)
+            faults = [*file_faults(export, checkpoint), *export_faults(headers), *declaration_faults(headers)]
+        except BadArtifactError as error:
+            message = f"{error.message} Download or export it again."
+            findings = [Finding(check=error.check, severity="error", message=message)]
+        else:
+            if checkpoint and has_originals:
+                faults += _found_weight_faults(headers, export, checkpoint, job)
+            else:
+                faults += lone_weight_faults(headers, job.activity)
+            findings = _grouped(faults)
+        (job.folder / _RESULT).write_bytes(_FINDINGS.dump_json(findings))
+
+    inputs = {"export": export.digest, "source": checkpoint and checkpoint.digest, "method": ["found", 1]}
+    output = store.run(Step("audit", export.model, export.variant, inputs), run)
+    findings = _FINDINGS.validate_json(output.files[_RESULT].path.read_bytes())
+    # Modes come from how the folder was copied here, and are not uploaded.
+    notes: Notes = [*findings, *_grouped(replace(fault, severity="warning") for fault in _file_modes(export))]
+    if not checkpoint:
+        reason = "It was not compared with the source's: no source was given."
+        return notes + [NotRun(check=name, reason=reason) for name in _NEED_A_SOURCE]
+    if not has_originals:
+        notes.append(NotRun(check="weights", reason="They were not compared: the source's are no safetensors."))
+    if failed := [finding.check for finding in findings if finding.severity == "error"]:
+        skipped = _NEED_A_SOURCE[0 if "file" in failed else 1 :]
+        return notes + [
+            NotRun(check=name, reason="The audit failed before it.") for name in skipped if name not in failed
+        ]
+    faults, compared = compare_meaning(store, toolchain, export, checkpoint, allow_code)
+    return [*notes, *_grouped(faults), *compared]
+
+
+def _found_weight_faults(headers: Headers, export: Export, checkpoint: Checkpoint, job: Job) -> list[Fault]:
+    unneeded = set(side_files(checkpoint)) - {*export.files, *mtp_files(checkpoint.sha256)}
+    hashes = {name: sha for name, sha in checkpoint.sha256.items() if name not in unneeded}
+    try:
+        return list(weight_faults(headers, replace(checkpoint, sha256=hashes), job.activity, may_be_recast=True))
+    except BadArtifactError as error:
+        raise InputError(f"The source cannot be read: {error.message}", "Download or copy it again.") from error
 
 
 def _file_modes(export: Export) -> Iterator[Fault]:

@@ -81,12 +81,17 @@ def render(document: dict[str, Any], tokenizer: Any, template: Any) -> tuple[str
     return "".join(f"{turn['content']}\n\n" for turn in as_alternating_turns(messages, tools)), bool(template)
 
 
-def main(checkpoint: Path, request: dict[str, Any]) -> None:
+def load_tokenizer(checkpoint: Path, allow_code: bool) -> Any:
     chat_template_utils.datetime = StoppedClock
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=request["allow_code"])
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=allow_code)
     processor_template = checkpoint / "chat_template.json"
     if not tokenizer.chat_template and processor_template.is_file():
         tokenizer.chat_template = json.loads(processor_template.read_bytes())["chat_template"]
+    return tokenizer
+
+
+def main(checkpoint: Path, request: dict[str, Any]) -> None:
+    tokenizer = load_tokenizer(checkpoint, request["allow_code"])
     counts = {}
     for name, part in request["parts"].items():
         pieces, tokens, refused = [], 0, 0

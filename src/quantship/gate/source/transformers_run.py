@@ -1,0 +1,77 @@
+"""Runs a script that loads the source's weights in transformers, or says why that cannot be done here."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from quantship.corpus.text import Toolchain
+from quantship.errors import ToolError
+from quantship.process import Job
+from quantship.source.checkpoint import Checkpoint
+from quantship.source.staging import staged
+from quantship.store.step import Output, Step
+from quantship.store.store import Store
+from quantship.target.lock import exclusive
+from quantship.target.machine import this_machine
+from quantship.target.memory import free_memory_bytes, total_memory_bytes
+from quantship.toolchains.llama_cpp import LlamaCpp
+
+RESULT = "result.json"
+# Beside the weights: torch itself, the logits, and one layer in float32.
+_FIXED_BYTES, _WORKING_SHARE = 1.5e9, 1.2
+
+
+class CannotRunError(Exception):
+    """The reason and the next step, in words that can be published."""
+
+
+def run_in_transformers(
+    store: Store,
+    toolchain: Toolchain,
+    checkpoint: Checkpoint,
+    allow_code: bool,
+    step: Step,
+    script: str,
+    request: Mapping[str, object],
+    weight_bytes: int | None = None,
+) -> tuple[Output, dict[str, Any]]:
+    """What transformers cannot do is stored like a result. A lack of memory and a crash are not."""
+    weight_bytes = weight_bytes or sum(checkpoint.source.files[name] for name in checkpoint.source.weights)
+    needed = _FIXED_BYTES + _WORKING_SHARE * weight_bytes
+    _require(needed, total_memory_bytes(), "the machine has", "Run it on a larger machine.")
+    threads = toolchain.threads if isinstance(toolchain, LlamaCpp) else this_machine().cores
+
+    def run(job: Job) -> None:
+        with staged(checkpoint.for_gguf, job.folder, allow_code) as view, exclusive(bool(this_machine().gpus)):
+            free = free_memory_bytes()
+            _require(needed, free, "the free memory is", "Free some, and run again.")
+            settings = {"allow_code": allow_code, "threads": threads, "weight_bytes": weight_bytes}
+            path = view.folder.parent / "request.json"
+            path.write_text(json.dumps({**request, **settings, "memory": free - _FIXED_BYTES}))
+            toolchain.run_script(job, script, [view.folder, path], view.env)
+
+    inputs = {"source": checkpoint.for_gguf.digest, "Python packages": toolchain.packages_key, "allow_code": allow_code}
+    try:
+        output = store.run(replace(step, inputs={**inputs, **step.inputs}), run)
+    except ToolError as error:
+        raise CannotRunError(f"{error.cause} Its log is in logs/{step.kind} of quantship's home.") from error
+    result: dict[str, Any] = json.loads(output.files[RESULT].path.read_bytes())
+    if "refusal" in result:
+        raise CannotRunError(_explained(result, checkpoint, allow_code, toolchain))
+    return output, result
+
+
+def _require(needed: float, available: int, whose: str, next_step: str) -> None:
+    if needed > available:
+        sizes = f"about {needed / 1e9:,.1f} GB of memory, and {whose} {available / 1e9:,.1f} GB"
+        raise CannotRunError(f"transformers needs {sizes}. {next_step}")
+
+
+def _explained(result: Mapping[str, Any], checkpoint: Checkpoint, allow_code: bool, toolchain: Toolchain) -> str:
+    packages = f"{'llama_cpp' if isinstance(toolchain, LlamaCpp) else 'modelopt'}.packages"
+    if result["kind"] == "architecture" and checkpoint.source.config.get("auto_map") and not allow_code:
+        return "It runs in transformers only with its own code. Read that code, and set source.allow_code."
+    if result["kind"] == "package":
+        return f"transformers lacks a package or a kernel for it ({result['refusal']}). Add that to {packages}."
+    return f"transformers cannot run it ({result['refusal']}). Name a transformers that can in {packages}."

@@ -1,0 +1,56 @@
+"""Runs a GGUF in transformers, by the file's own metadata, and measures it against the source's reference.npz."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, modeling_gguf_pytorch_utils, modeling_utils
+from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
+from transformers.integrations.gguf import GGUF_CONFIG_ARCHS, read_gguf_metadata
+
+if TYPE_CHECKING:
+    from quantship.toolchains.scripts import divergence, source_model
+else:
+    import divergence
+    import source_model
+
+# With a wrong one of these, llama.cpp refuses the tensors' shapes.
+SHAPE_KEYS = ("attention.key_length", "attention.value_length", "vocab_size")
+
+
+def unread(path: Path) -> list[str]:
+    """What llama.cpp computes with, and transformers passes over."""
+    metadata, tensors = read_gguf_metadata(str(path))
+    architecture = metadata["general.architecture"]
+    keys = [key.partition(".")[2] for key in metadata if key.startswith(f"{architecture}.")]
+    by_letters = {name.replace("_", ""): mapping for name, mapping in GGUF_CONFIG_MAPPING.items()}
+    mapping = by_letters.get(architecture.replace("-", "").replace("_", ""), {})
+    if architecture in GGUF_CONFIG_ARCHS:
+        keys = [key for key in keys if key.startswith("rope.scaling")]
+    ignored = [key for key in keys if mapping.get(key) is None and key not in SHAPE_KEYS]
+    return [*ignored, *(name for name in tensors if name.startswith("rope_"))]
+
+
+def work(_: Path, request: dict[str, Any]) -> dict[str, Any]:
+    # transformers asks for both by their package names. llama.cpp's tree has the reader, and accelerate goes unused.
+    sys.path.insert(0, request["reader"])
+    modeling_gguf_pytorch_utils.is_gguf_available = modeling_utils.is_accelerate_available = lambda: True
+    path, reference = Path(request["file"]), dict(np.load(request["reference"]))
+    model, report = AutoModelForCausalLM.from_pretrained(
+        path.parent, gguf_file=path.name, dtype=torch.float32, output_loading_info=True
+    )
+    source_model.require_all_weights(report)
+    source_model.compute_in_float32(model.eval())
+    rows = source_model.scored_logits(model, reference["chunks"].tolist(), int(reference["vocab_size"]))
+    stored = zip(reference["tokens"], reference["log_p"], reference["log_rest"], strict=True)
+    klds = [
+        divergence.kl_divergence(*source, divergence.log_softmax(logits))
+        for (logits, _actual), source in zip(rows, stored, strict=True)
+    ]
+    return {"kld": max(0.0, float(np.nan_to_num(np.mean(klds), nan=np.inf))), "unread": unread(path)}
+
+
+if __name__ == "__main__":
+    source_model.run(work)
