@@ -39,12 +39,12 @@ tools:
 conversations:
   a single turn:
     messages:
-      - &question {role: user, content: When does the ferry leave?}
+      - &question {role: user, content: "When does the ferry leave?"}
   several turns:
     messages:
       - *question
       - &answer {role: assistant, content: It leaves at noon.}
-      - &second {role: user, content: And from which pier?}
+      - &second {role: user, content: "And from which pier?"}
   a system message:
     messages:
       - &system {role: system, content: You work at the ticket office.}
@@ -56,7 +56,7 @@ conversations:
       - *answer
       - *second
       - {role: assistant, content: "From the north one:\n\n- gate A\n- gate B"}
-      - {role: user, content: Is there a café on board?}
+      - {role: user, content: "Is there a café on board?"}
       - {role: assistant, content: 'Yes, it is called "Fish & <Chips>".'}
       - role: user
         content: >-
@@ -67,7 +67,7 @@ conversations:
     has_tools: true
     messages:
       - *system
-      - &tide {role: user, content: How high is the water at six?}
+      - &tide {role: user, content: "How high is the water at six?"}
   a tool call with its result:
     has_tools: true
     messages:
