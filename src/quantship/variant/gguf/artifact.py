@@ -1,13 +1,23 @@
 """A variant's files, and what their headers say of them."""
 
+import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from gguf.constants import LlamaFileType
 
 from quantship.errors import BadArtifactError
 from quantship.files import sha256_json
 from quantship.store.step import StoredFile
-from quantship.variant.gguf.header import Tensor, read_header
+from quantship.variant.gguf.header import Header, Tensor, read_header
+
+EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+_FILE_TYPES = {41: "Q2_0", 42: "F8_E4M3"} | {
+    kind.value: kind.name.partition("_")[2] for kind in LlamaFileType if kind != LlamaFileType.GUESSED
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,80 @@ class Artifact:
 
 
 @dataclass(frozen=True)
+class Gguf:
+    """The headers of a model's parts, as one. A damaged file can hold a value of any type under any key."""
+
+    headers: tuple[Header, ...]
+    tensors: dict[str, Tensor]
+    _arrays: dict[str, list[Any]] = field(default_factory=dict)
+
+    @property
+    def keys(self) -> list[str]:
+        return [*self.headers[0].metadata, *self.headers[0].arrays]
+
+    @property
+    def architecture(self) -> str:
+        return self.text("general.architecture")
+
+    @property
+    def declared_type(self) -> str | None:
+        return _FILE_TYPES.get(self.headers[0].metadata.get("general.file_type", -1))
+
+    def value(self, key: str) -> Any:
+        if key not in self.headers[0].arrays:
+            return self.headers[0].metadata.get(key)
+        if key not in self._arrays:
+            self._arrays[key] = self.headers[0].arrays[key].read()
+        return self._arrays[key]
+
+    def text(self, key: str) -> str:
+        return value if isinstance(value := self.value(key), str) else ""
+
+    def integer(self, key: str) -> int | None:
+        return value if type(value := self.value(key)) is int else None
+
+    def array(self, key: str, *elements: type) -> list[Any]:
+        value = self.value(key)
+        return value if isinstance(value, list) and value and isinstance(value[0], elements) else []
+
+
+def read_gguf(artifact: Artifact) -> Gguf:
+    return read_parts([file.path for file in artifact.files])
+
+
+def read_parts(paths: Sequence[Path]) -> Gguf:
+    headers = tuple(map(read_header, paths))
+    tensors: dict[str, Tensor] = {}
+    for tensor in (tensor for header in headers for tensor in header.tensors):
+        if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+            raise BadArtifactError("file", f"{tensor.name} is in both {first.path.name} and {tensor.path.name}.")
+    for index, (path, header) in enumerate(zip(paths, headers, strict=True)):
+        number, count = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
+        if (number, count) != (index, len(paths)):
+            says = f"part {number + 1} of {count}" if type(number) is type(count) is int else "no part"
+            raise BadArtifactError("file", f"{path.name} should be part {index + 1} of {len(paths)}, and is {says}.")
+        declared = header.metadata.get("split.tensors.count", len(tensors))
+        if len(paths) > 1 and declared != len(tensors):
+            message = f"{path.name} counts {declared!r:.20} tensors, and the parts hold {len(tensors)}."
+            raise BadArtifactError("file", f"{message} They may come from different uploads.")
+    return Gguf(headers, tensors)
+
+
+def layer_and_role(name: str) -> tuple[int | None, str]:
+    """3 and `ffn_up.weight` for `blk.3.ffn_up.weight`."""
+    match = re.fullmatch(r"blk\.([0-9]+)\.(.+)", name)
+    return (int(match[1]), match[2]) if match else (None, name)
+
+
+def type_shares(tensors: Iterable[Tensor]) -> dict[str, float]:
+    """Of the weights, largest first."""
+    weights: Counter[str] = Counter()
+    for tensor in tensors:
+        weights[tensor.type_name] += tensor.weights
+    return {name: count / weights.total() for name, count in weights.most_common() if count}
+
+
+@dataclass(frozen=True)
 class Contents:
     parameters: int
     bits_per_weight: float
@@ -51,22 +135,19 @@ def read_contents(artifact: Artifact) -> Contents:
     tensors = [tensor for header in headers for tensor in header.tensors if tensor.weights]
     if not tensors:
         raise BadArtifactError("file", f"{artifact.path.name} holds no tensors.")
-    weights: Counter[str] = Counter()
-    for tensor in tensors:
-        weights[tensor.type_name] += tensor.weights
     metadata = headers[0].metadata
     types = {tensor.name: tensor.type_name for tensor in tensors}
     return Contents(
-        parameters=weights.total(),
-        bits_per_weight=_bits_per_weight(tensors),
-        layer_bits_per_weight=_bits_per_weight([t for t in tensors if t.name.startswith("blk.")] or tensors),
-        type_shares={name: count / weights.total() for name, count in weights.most_common()},
-        embedding_type=types.get("token_embd.weight"),
-        output_type=types.get("output.weight") or types.get("token_embd.weight"),
+        parameters=sum(tensor.weights for tensor in tensors),
+        bits_per_weight=bits_per_weight(tensors),
+        layer_bits_per_weight=bits_per_weight([t for t in tensors if t.name.startswith("blk.")] or tensors),
+        type_shares=type_shares(tensors),
+        embedding_type=types.get(EMBEDDING),
+        output_type=types.get(OUTPUT) or types.get(EMBEDDING),
         context_tokens=metadata.get(f"{metadata.get('general.architecture')}.context_length"),
         has_chat_template=bool(metadata.get("tokenizer.chat_template")),
     )
 
 
-def _bits_per_weight(tensors: list[Tensor]) -> float:
+def bits_per_weight(tensors: list[Tensor]) -> float:
     return 8 * sum(tensor.size_bytes for tensor in tensors) / sum(tensor.weights for tensor in tensors)

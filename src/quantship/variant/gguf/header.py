@@ -1,23 +1,47 @@
-"""Reads a GGUF's header.
+"""Reads a GGUF's header, and refuses the layouts that llama.cpp refuses.
 
 The gguf package's reader keeps an array object for every token of the vocabulary, which takes seconds and
-hundreds of MB, and it refuses tensor types that are newer than it. This one skips arrays and takes any type.
+hundreds of MB, and it refuses tensor types that are newer than it. This one reads an array only when asked, and
+takes any type.
 """
 
 import math
+import mmap
 import struct
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf.constants import GGML_QUANT_SIZES
 
 from quantship.errors import BadArtifactError
 
+MAGIC = b"GGUF"
+VERSIONS = (2, 3)
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_MAX_STRING_BYTES = 1 << 26
-_MAX_ENTRIES = 1 << 20
+_LENGTH = struct.Struct("<Q")
+# Far above any model's, and low enough that a damaged count costs little time and memory.
+_MAX_HEADER_BYTES = 1 << 27
+_MAX_ENTRIES = 1 << 17
+_MAX_ELEMENTS = 1 << 22
+_MAX_WEIGHTS = 1 << 62
+_MAX_NAME_LENGTH = 256
+
+
+class TensorType(NamedTuple):
+    name: str
+    block_weights: int
+    block_bytes: int
+
+
+_SETTLED_TYPES = {kind.value: TensorType(kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
+# The gguf package lacks these, and forks have given their numbers to types of their own.
+_RECENT_TYPES = {42: TensorType("Q2_0", 64, 18), 43: TensorType("F8_E4M3", 1, 1)}
+TENSOR_TYPES = {kind.name: kind for kind in (_RECENT_TYPES | _SETTLED_TYPES).values()}
 
 
 @dataclass(frozen=True)
@@ -26,6 +50,24 @@ class Tensor:
     type_name: str
     weights: int
     size_bytes: int
+    type_number: int
+    shape: tuple[int, ...]
+    """The length of a row first, and without trailing ones."""
+    path: Path
+    offset: int
+    """From the start of the file."""
+
+
+@dataclass(frozen=True)
+class Array:
+    path: Path
+    offset: int
+    element: int
+    count: int
+
+    def read(self) -> list[Any]:
+        with _parser(self.path, self.offset) as parser:
+            return parser.elements(self.element, self.count)
 
 
 @dataclass(frozen=True)
@@ -33,47 +75,88 @@ class Header:
     metadata: dict[str, Any]
     """Without its arrays."""
     tensors: list[Tensor]
+    arrays: dict[str, Array]
+    spare_bytes: int
+    """After the last tensor and its padding."""
+
+
+class _Entry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    kind: int
+    offset: int
 
 
 def read_header(path: Path) -> Header:
-    with path.open("rb") as file:
-        try:
-            return _Parser(file, path.stat().st_size).header()
-        except ValueError as error:
-            raise BadArtifactError("file", f"{path.name} is not a whole GGUF file: {error}.") from error
+    with _parser(path, 0) as parser:
+        return parser.header()
+
+
+@contextmanager
+def _parser(path: Path, position: int) -> Iterator["_Parser"]:
+    try:
+        if not path.stat().st_size:
+            raise ValueError("it is empty")
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            yield _Parser(path, data, position)
+    except (ValueError, OverflowError, struct.error) as error:
+        reason = error if isinstance(error, ValueError) else "its header is cut short"
+        raise BadArtifactError("file", f"{path.name} is not a whole GGUF file: {reason}.") from error
 
 
 class _Parser:
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        self.file = file
-        self.size = size
+    def __init__(self, path: Path, data: mmap.mmap, position: int) -> None:
+        self.path = path
+        self.data = data
+        self.position = position
 
     def header(self) -> Header:
-        if self.file.read(4) != b"GGUF" or self.scalar("I") not in (2, 3):
-            raise ValueError("it does not begin as one")
+        if (magic := self.read(4)) != MAGIC:
+            raise ValueError(f"it begins with {magic!r}, not with {MAGIC!r}")
+        if (version := self.scalar("I")) not in VERSIONS:
+            raise ValueError(f"its version is {version}, and llama.cpp reads 2 and 3")
         tensor_count, key_count = self.scalar("Q"), self.scalar("Q")
         if max(tensor_count, key_count) > _MAX_ENTRIES:
             raise ValueError("its header claims too many entries")
-        metadata = {self.string(): self.value(self.scalar("I")) for _ in range(key_count)}
-        entries = sorted(self.tensor_entry() for _ in range(tensor_count))
+        pairs = [(self.name(), self.value(self.scalar("I"))) for _ in range(key_count)]
+        entries = [self.tensor_entry() for _ in range(tensor_count)]
+        _require_distinct("key", (key for key, _ in pairs))
+        _require_distinct("tensor", (entry.name for entry in entries))
+        metadata = {key: value for key, value in pairs if not isinstance(value, Array)}
         alignment = metadata.get("general.alignment", 32)
-        if not isinstance(alignment, int) or alignment <= 0:
-            raise ValueError("its alignment is no positive number")
-        data_bytes = self.size - -(-self.file.tell() // alignment) * alignment
-        ends = [*(entry[0] for entry in entries[1:]), data_bytes]
-        tensors = [
-            _tensor(name, kind, weights, room=min(end, data_bytes) - offset)
-            for (offset, name, kind, weights), end in zip(entries, ends, strict=False)
-        ]
-        return Header({key: value for key, value in metadata.items() if value is not None}, tensors)
+        if not isinstance(alignment, int) or alignment <= 0 or alignment.bit_count() != 1:
+            raise ValueError("its alignment is no power of two")
+        tensors, end = self.tensors(entries, alignment)
+        arrays = {key: value for key, value in pairs if isinstance(value, Array)}
+        return Header(metadata, tensors, arrays, max(0, len(self.data) - end))
 
-    def tensor_entry(self) -> tuple[int, str, int, int]:
-        name, dimensions = self.string(), self.scalar("I")
+    def tensors(self, entries: list[_Entry], alignment: int) -> tuple[list[Tensor], int]:
+        """Each begins where the one before it ends. Returns them, and where the last one ends."""
+        start = position = _padded(self.position, alignment)
+        ends = [*(start + entry.offset for entry in entries[1:]), len(self.data)]
+        tensors = []
+        for entry, end in zip(entries, ends, strict=False):
+            if start + entry.offset != position:
+                expected = f"{position - start:,}, where the tensor before it ends"
+                raise ValueError(f"the data of {entry.name} is at offset {entry.offset:,}, not at {expected}")
+            type_name, size = _type_and_size(entry, end - position, alignment)
+            if position + size > len(self.data):
+                raise ValueError(f"the data of {entry.name} is cut short")
+            weights = math.prod(entry.shape)
+            tensors.append(Tensor(entry.name, type_name, weights, size, entry.kind, entry.shape, self.path, position))
+            position += _padded(size, alignment)
+        return tensors, position
+
+    def tensor_entry(self) -> _Entry:
+        name, dimensions = self.name(), self.scalar("I")
         if dimensions > 4:
             raise ValueError(f"a tensor has {dimensions} dimensions")
-        weights = math.prod(self.scalar("Q") for _ in range(dimensions))
-        kind, offset = self.scalar("I"), self.scalar("Q")
-        return offset, name, kind, weights
+        shape = [self.scalar("Q") for _ in range(dimensions)] or [1]
+        if max(*shape, math.prod(shape)) > _MAX_WEIGHTS:
+            raise ValueError(f"{name} claims too many weights")
+        while len(shape) > 1 and shape[-1] == 1:
+            shape.pop()
+        return _Entry(name, tuple(shape), self.scalar("I"), self.scalar("Q"))
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
@@ -81,32 +164,47 @@ class _Parser:
         if kind != _ARRAY:
             return self.scalar(_code(kind))
         element, count = self.scalar("I"), self.scalar("Q")
+        if count > _MAX_ELEMENTS:
+            raise ValueError("an array in its header is too long")
+        start = end = self.position
         if element == _STRING:
             for _ in range(count):
-                self.skip(self.scalar("Q"))
+                end += 8 + _LENGTH.unpack_from(self.data, end)[0]
         else:
-            self.skip(count * struct.calcsize(_code(element)))
-        return None
+            end += count * struct.calcsize(_code(element))
+        self.skip(end - start)
+        return Array(self.path, start, element, count)
+
+    def elements(self, element: int, count: int) -> list[Any]:
+        if element != _STRING:
+            return list(struct.unpack_from(f"<{count}{_code(element)}", self.data, self.position))
+        data, end, strings = self.data, self.position, []
+        for _ in range(count):
+            start = end + 8
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            strings.append(data[start:end].decode(errors="backslashreplace"))
+        return strings
 
     def scalar(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self.read(struct.calcsize(code)))[0]
 
+    def name(self) -> str:
+        name = self.string()
+        if not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
+            raise ValueError(f"its header is damaged before byte {self.position:,}")
+        return name
+
     def string(self) -> str:
-        length = self.scalar("Q")
-        if length > _MAX_STRING_BYTES:
-            raise ValueError("a string in its header is too long")
-        return self.read(length).decode(errors="replace")
+        return self.read(self.scalar("Q")).decode(errors="replace")
 
     def read(self, count: int) -> bytes:
-        data = self.file.read(count)
-        if len(data) < count:
-            raise ValueError("its header is cut short")
-        return data
+        self.skip(count)
+        return self.data[self.position - count : self.position]
 
     def skip(self, count: int) -> None:
-        if count > self.size:
+        self.position += count
+        if self.position > min(len(self.data), _MAX_HEADER_BYTES):
             raise ValueError("its header is cut short")
-        self.file.seek(count, 1)
 
 
 def _code(kind: int) -> str:
@@ -115,14 +213,21 @@ def _code(kind: int) -> str:
     return _SCALARS[kind]
 
 
-def _tensor(name: str, kind: int, weights: int, room: int) -> Tensor:
-    try:
-        known = GGMLQuantizationType(kind)
-    except ValueError:
-        type_name, size_bytes = f"type {kind}", max(room, 1)
-    else:
-        block_weights, block_bytes = GGML_QUANT_SIZES[known]
-        type_name, size_bytes = known.name, weights // block_weights * block_bytes
-    if size_bytes > room:
-        raise ValueError(f"the data of {name} is cut short")
-    return Tensor(name, type_name, weights, size_bytes)
+def _padded(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
+def _require_distinct(noun: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise ValueError(f"it has the {noun} {name} more than once")
+
+
+def _type_and_size(entry: _Entry, room: int, alignment: int) -> tuple[str, int]:
+    if known := _SETTLED_TYPES.get(entry.kind) or _RECENT_TYPES.get(entry.kind):
+        size = math.prod(entry.shape) // known.block_weights * known.block_bytes
+        if entry.kind in _SETTLED_TYPES and entry.shape[0] % known.block_weights:
+            raise ValueError(f"the rows of {entry.name} are no whole number of {known.name} blocks")
+        if entry.kind in _SETTLED_TYPES or size <= room < size + alignment:
+            return known.name, size
+    return f"type {entry.kind}", max(room, 1)
