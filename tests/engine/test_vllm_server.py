@@ -8,14 +8,12 @@ import psutil
 import pytest
 
 from quantship.engine import launch
-from quantship.engine.server import Needs
+from quantship.engine.server import EngineCrashError, Needs
 from quantship.engine.vllm_log import kernels_in
 from quantship.engine.vllm_server import VllmServer
 from quantship.errors import BadArtifactError, InputError, ToolError, UnsupportedError
-from quantship.gate.answers import collect_answers
-from quantship.gate.load import check_load
 from quantship.profile.profile import Profile, Speculative
-from quantship.recipe.model import GateSettings, Recipe
+from quantship.recipe.model import Recipe
 from quantship.recipe.vllm import VllmOrigin
 from quantship.source.checkpoint import obtain
 from quantship.source.source import resolve_source
@@ -25,7 +23,18 @@ from tests.support.files import checkpoint_files, write_files
 SCRIPTED = Path(__file__).parents[1] / "support" / "scripted_vllm.py"
 WORKER = "(EngineCore pid=7) ERROR 12-25 10:00:00 [core.py:1] "
 LAST_LINE = "\nRuntimeError: Engine core initialization failed. See root cause above."
-ONE_PROBE = GateSettings(probes="capital")
+
+
+def measure(store, server, kind="load"):
+    """Gives the kernels. Any kind but `load` asks for an answer."""
+
+    def run(job):
+        with server.running(job, Needs(len(kind))) as client:
+            if kind != "load":
+                getattr(client, kind)("/v1/completions", {"prompt": "Hi"})
+            (job.folder / "measured.json").write_text(json.dumps(server.kernels()))
+
+    return json.loads(store.run(server.step(kind, {}), run).files["measured.json"].path.read_text())
 
 
 @pytest.fixture
@@ -76,18 +85,18 @@ def scripted(tmp_path, store, monkeypatch):
 )
 def test_a_failed_start_gives_the_cause_and_a_next_step(scripted, store, log, error, advice):
     with pytest.raises(error, match=advice) as raised:
-        check_load(store, scripted(log=log + LAST_LINE, exit=1), ONE_PROBE)
+        measure(store, scripted(log=log + LAST_LINE, exit=1))
     assert raised.type is error
 
 
 def test_the_workers_of_a_dead_server_are_stopped(scripted, store):
     with pytest.raises(ToolError, match="exit status 1"):
-        check_load(store, scripted(exit=1, after_s=1), ONE_PROBE)
+        measure(store, scripted(exit=1, after_s=1))
 
 
 def test_a_start_that_hangs_is_given_up(scripted, store):
     with pytest.raises(ToolError, match=r"not ready after 1 s \(vllm.timeout_s\)"):
-        check_load(store, scripted(timeout_s=1, exit=0, after_s=600), ONE_PROBE)
+        measure(store, scripted(timeout_s=1, exit=0, after_s=600))
 
 
 @pytest.mark.parametrize(
@@ -95,17 +104,41 @@ def test_a_start_that_hangs_is_given_up(scripted, store):
     [("die", "SIGKILL", 60), ("hang", "gave no answer", 2), ("lose the engine", "died while", 60)],
 )
 def test_a_server_that_fails_in_mid_answer_is_no_finding_and_is_not_stored(scripted, store, fault, message, timeout_s):
-    with pytest.raises(ToolError, match=message):
-        collect_answers(store, scripted(on_request=fault, timeout_s=timeout_s), ONE_PROBE)
-    assert not list(store.home.rglob("answers.json"))
+    with pytest.raises(ToolError, match=message) as raised:
+        measure(store, scripted(on_request=fault, timeout_s=timeout_s), "post")
+    assert not isinstance(raised.value, EngineCrashError)
+    assert not list(store.home.rglob("measured.json"))
+
+
+@pytest.mark.parametrize(
+    ("words", "is_crash"),
+    [
+        (f"{WORKER}RuntimeError: CUDA error: an illegal memory access in /opt/venv/kernel.cu", True),
+        (f"{WORKER}torch.OutOfMemoryError: CUDA out of memory.", False),
+        ("Worker proc VllmWorker-0 died unexpectedly (exit code: -9)\nRuntimeError: cancelled", False),
+    ],
+    ids=["kernel", "memory", "killed worker"],
+)
+def test_only_an_engine_that_dies_by_itself_has_crashed(scripted, store, words, is_crash):
+    with pytest.raises(ToolError) as raised:
+        measure(store, scripted(on_request="lose the engine", last_words=words), "reply")
+    assert isinstance(raised.value, EngineCrashError) == is_crash
+    assert not is_crash or raised.value.message.endswith("illegal memory access in kernel.cu")
+
+
+def test_a_profile_sets_the_context_and_keeps_its_template_options_when_thinking_is_forced(scripted, store):
+    server = scripted(Profile(args=("--max-model-len=2K", "--default-chat-template-kwargs", '{"style": "brief"}')))
+    forced = server.forcing_thinking()
+    measure(store, forced)
+    assert json.loads(scripted.starts()[0]["argv"][6]) == {"style": "brief", "enable_thinking": True}
+    assert (server.traits().context_tokens, forced.forcing_thinking()) == (2048, None)
 
 
 def test_one_start_serves_every_measurement_and_a_rerun_needs_none(scripted, store):
     for _ in range(2):
         server = scripted(log="DEBUG Using MarlinNvFp4LinearKernel for NVFP4 GEMM")
         with server.in_use():
-            assert check_load(store, server, ONE_PROBE) == ("MarlinNvFp4LinearKernel",)
-            assert collect_answers(store, server, ONE_PROBE)[0].text == "Hello"
+            assert measure(store, server) == measure(store, server, "reply") == ["MarlinNvFp4LinearKernel"]
     assert len(scripted.starts()) == 1
 
 
@@ -115,7 +148,7 @@ def test_it_gets_the_profile_a_loopback_port_and_none_of_the_sources_code(script
     profile = Profile(args=("--host", "0.0.0.0", "--enforce-eager"), env={"VLLM_X": "1"}, speculative=speculative)
     server = scripted(profile, draft=True)
     with server.in_use():
-        check_load(store, server, ONE_PROBE)
+        measure(store, server)
         ((_, folder, *flags), env) = (scripted.starts()[0][key] for key in ("argv", "env"))
         assert sorted(path.name for path in Path(folder).iterdir()) == sorted(checkpoint_files())
         config = json.loads(flags[flags.index("--speculative-config") + 1])
@@ -132,14 +165,14 @@ def test_an_edited_file_of_the_profile_is_measured_again(scripted, store, tmp_pa
         template.write_text(text)
         server = scripted(Profile(args=(f"--chat-template={template}",)))
         with server.in_use():
-            check_load(store, server, ONE_PROBE)
+            measure(store, server)
     assert len(scripted.starts()) == 2
 
 
 def test_the_command_for_people_has_nothing_of_the_gates(scripted, store, tmp_path):
     server, address = scripted(), launch.Address("127.0.0.1", 8000, "name")
     with server.in_use():
-        check_load(store, server, ONE_PROBE)
+        measure(store, server)
     with server.launch(address, tmp_path, None) as people, server.launch(address, tmp_path, Needs(8)) as gate:
         assert people.command[5:] == ["--served-model-name", "name", "--host", "127.0.0.1", "--port", "8000"]
         assert gate.env.keys() - people.env.keys() >= {"VLLM_LOGGING_CONFIG_PATH"}

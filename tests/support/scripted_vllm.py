@@ -26,6 +26,7 @@ class Handler(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers["Content-Length"]))
         if SCRIPT.get("on_request") == "die":
             os.kill(os.getpid(), 9)
+        print(SCRIPT.get("last_words", ""), flush=True)
         if SCRIPT.get("on_request") == "hang":
             time.sleep(600)
         if SCRIPT.get("on_request") == "lose the engine":

@@ -15,9 +15,11 @@ _OUT_OF_MEMORY = re.compile(
 _LAST_WORDS = (
     re.compile(r"what\(\): +(.*)"),
     re.compile(r"(CUDA error: .*)"),
+    re.compile(r"(Fatal Python error: .*|Segfault encountered|Worker proc .*exit code: -(?:6|11)\))"),
     re.compile(r"([\w.-]+\.(?:c|cpp|cu|cuh|h|m):\d+: .*)"),
     re.compile(r"\b((?!EngineDead)[A-Z]\w*(?:Error|Exception): .*)"),
 )
+_WORKER_KILLED = re.compile(r"exit ?code:? -9\b")
 _FOLDERS = re.compile(r"(?<![\w:/.])(?:/[^/\s'\"]+)+/(?=[^/\s])")
 
 
@@ -28,6 +30,10 @@ class EngineDiedError(ToolError, EngineCrashError):
 def is_crash(status: int) -> bool:
     """A shell or a container's runtime reports a signal as 128 plus its number."""
     return -status in _CRASHES or status - 128 in _CRASHES
+
+
+def was_killed(status: int | None, log: str) -> bool:
+    return status in (-signal.SIGKILL, 128 + signal.SIGKILL) or bool(_WORKER_KILLED.search(log))
 
 
 def is_out_of_memory(log: str) -> bool:

@@ -27,6 +27,7 @@ _LOOKUP_SECONDS = 10.0
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _NO_SUCH_ROUTE = (404, 405, 501)
 _CONTEXT_KEYS = ("max_model_len", "context_length", "context_window", "max_context_length")
+_STAND_IN_TEMPLATE = "{%- for message in messages -%}\n  {{- '<|im_start|>' + message.role + '\n' + message.content + "
 _URL_FORM = "Give the address of an OpenAI-compatible server, such as http://127.0.0.1:8000/v1."
 
 
@@ -85,11 +86,13 @@ def open_endpoint(url: str, model: str | None = None) -> Endpoint:
         entries = _models(http, root)
         entry = _choose(entries, model, root)
         name = model or str(entry.get("id") or "default")
-        props = _json(http.get("/props", timeout=_LOOKUP_SECONDS)) if _may_be_llama(entry) else {}
-        engine = _engine(entry, props)
-        is_chat = _takes_chats(http, root, name, engine, is_listed=bool(entries))
+        props = {} if entry.get("owned_by") == "vllm" else _props(http)
+        is_chat = _takes_chats(http, root, name, is_listed=bool(entries)) and not _has_no_template(props)
     except httpx.HTTPError as error:
+        if isinstance(error, httpx.RemoteProtocolError) and "illegal" in str(error):
+            raise InputError(f"{root} does not speak HTTP.", _URL_FORM) from error
         raise _unreachable(root, error) from error
+    engine = _engine(entry, props)
     return Endpoint(root, Client(http, name, engine), engine, _traits(entry, props, is_chat))
 
 
@@ -147,8 +150,16 @@ def _choose(entries: list[dict[str, Any]], model: str | None, root: str) -> dict
     return entries[0] if len(entries) == 1 else {}
 
 
-def _may_be_llama(entry: dict[str, Any]) -> bool:
-    return entry.get("owned_by") != "vllm"
+def _props(http: httpx.Client) -> dict[str, Any]:
+    with suppress(httpx.HTTPError):
+        return _json(http.get("/props", timeout=_LOOKUP_SECONDS))
+    return {}
+
+
+def _has_no_template(props: dict[str, Any]) -> bool:
+    """llama-server gives a model without one a bare ChatML of its own, in just these words."""
+    template = props.get("chat_template")
+    return isinstance(template, str) and template.startswith(_STAND_IN_TEMPLATE)
 
 
 def _engine(entry: dict[str, Any], props: dict[str, Any]) -> ServingEngine:
@@ -157,7 +168,7 @@ def _engine(entry: dict[str, Any], props: dict[str, Any]) -> ServingEngine:
     return "vllm" if entry.get("owned_by") == "vllm" else "unknown"
 
 
-def _takes_chats(http: httpx.Client, root: str, model: str, engine: ServingEngine, is_listed: bool) -> bool:
+def _takes_chats(http: httpx.Client, root: str, model: str, is_listed: bool) -> bool:
     """Asks for one token, which also tries the key: llama-server lists its models to anyone."""
     request = {"model": model, "max_tokens": 1}
     try:
@@ -165,14 +176,12 @@ def _takes_chats(http: httpx.Client, root: str, model: str, engine: ServingEngin
             _CHAT, json=request | {"messages": [{"role": "user", "content": "Hello"}]}, timeout=_LOOKUP_SECONDS
         )
     except (httpx.ReadTimeout, httpx.RemoteProtocolError, httpx.ReadError):
-        if is_listed:
-            return True  # slow, stalled or broken, which is for the gate to say
-        raise
+        return True  # slow, stalled or broken, which is for the gate to say
     _require_key(response, root)
     if response.is_client_error and "chat template" in response.text.lower().replace("_", " "):
         return False
     if response.status_code not in _NO_SUCH_ROUTE and not response.is_redirect:
-        if is_listed or response.is_error or "choices" in response.text:
+        if is_listed or response.is_server_error or _json_error(response) or "choices" in response.text:
             return True
     elif http.post(_COMPLETIONS, json=request | {"prompt": "Hello"}).is_success:
         return False
@@ -190,7 +199,7 @@ def _traits(entry: dict[str, Any], props: dict[str, Any], is_chat: bool) -> Trai
         context_tokens=next((length for length in lengths if isinstance(length, int) and length > 0), None),
         is_chat=is_chat,
         can_see=is_chat and isinstance(modalities, dict) and bool(modalities.get("vision")),
-        chat_template="\n".join(filter(None, texts)) or None,
+        chat_template="\n".join(filter(None, texts)) if is_chat and any(texts) else None,
     )
 
 

@@ -3,27 +3,39 @@
 import re
 
 from quantship.engine.crash import is_crash, is_out_of_memory, telling_line, without_folders
+from quantship.engine.llama_flags import setting
 from quantship.errors import BadArtifactError, InputError
 from quantship.process import Job, describe_exit
 from quantship.profile.profile import Profile
 from quantship.variant.gguf.artifact import Artifact
 
+_BAD_TEMPLATE = re.compile(r"chat template parsing error.*")
 # The most telling first.
 _REFUSALS = (
     re.compile(r"error loading model.*"),
     re.compile(r"failed to initialize the context.*"),
-    re.compile(r"chat template parsing error.*"),
+    _BAD_TEMPLATE,
     re.compile(r"failed to (?:load (?:multimodal )?model|create.context).*"),
 )
 _BAD_FLAG = re.compile(r"error: invalid argument.*|error while handling (?:argument|environment variable).*")
 _DRAFT_FAILURE = re.compile(r"failed to (?:load|create) (?:draft|MTP).*", re.IGNORECASE)
+_CACHE_TYPE_FAILURE = re.compile(r"(?:[KV] cache type|quantized V cache|V cache quantization) .*")
+_ASKED_BYTES = re.compile(r"buffer of size (\d+)")
+_ASKED_MIB = re.compile(r"to allocate +([\d.]+) MB")
+# Several times the cache of the largest model without grouped attention, at the gate's longest context.
+_MOST_BYTES_BESIDE_THE_WEIGHTS = 1 << 39
 
 
-def why_it_stopped(job: Job, status: int, artifact: Artifact, profile: Profile) -> Exception:
+def why_it_stopped(job: Job, status: int, artifact: Artifact, profile: Profile, for_the_gate: bool) -> Exception:
     output = "\n".join(job.last_lines(200))
     if is_out_of_memory(output):
+        asked = [*map(float, _ASKED_BYTES.findall(output)), *(float(n) * 2**20 for n in _ASKED_MIB.findall(output))]
+        is_our_size = for_the_gate and not setting(profile, "CTX_SIZE") and not setting(profile, "N_PARALLEL")
+        if is_our_size and max(asked, default=0) > 4 * artifact.size_bytes + _MOST_BYTES_BESIDE_THE_WEIGHTS:
+            reason = f"its header makes it ask for {max(asked) / 2**30:,.0f} GiB, which no sound file of its size does."
+            return BadArtifactError("load", f"llama-server cannot load it: {reason}")
         return job.failure("llama-server ran out of memory. Free some, or lower llama_cpp.gpu_layers.")
-    if profile.inputs() and (refusal := _BAD_FLAG.search(output) or _DRAFT_FAILURE.search(output)):
+    if profile.inputs() and (refusal := _refusal_of(profile, output)):
         next_step = f"Correct serve.llama_cpp in the recipe. The whole output is in {job.log}"
         return InputError(f"llama-server refuses the profile {profile.name}.", next_step, refusal[0])
     refusal = next(filter(None, (pattern.search(output) for pattern in _REFUSALS)), None)
@@ -36,3 +48,9 @@ def why_it_stopped(job: Job, status: int, artifact: Artifact, profile: Profile) 
     for file in filter(None, (*artifact.files, artifact.projector)):
         reason = reason.replace(f"{file.path.parent}/", "")
     return BadArtifactError("load", f"llama-server cannot load it: {without_folders(reason)}")
+
+
+def _refusal_of(profile: Profile, output: str) -> re.Match[str] | None:
+    has_template = setting(profile, "CHAT_TEMPLATE") or setting(profile, "CHAT_TEMPLATE_FILE")
+    patterns = (_BAD_FLAG, _DRAFT_FAILURE, _CACHE_TYPE_FAILURE, *([_BAD_TEMPLATE] if has_template else []))
+    return next(filter(None, (pattern.search(output) for pattern in patterns)), None)

@@ -75,7 +75,7 @@ class LlamaServer(OwnedServer):
         # No prompt cache in memory. As a variable, since a fork would refuse a flag that it does not know.
         env = {"LLAMA_ARG_CACHE_RAM": "0"} if needs else {"LLAMA_API_KEY": key} if key else {}
         timeout = llama.settings.timeout_s, "llama_cpp.timeout_s"
-        explain = partial(why_it_stopped, artifact=self.artifact, profile=self.profile)
+        explain = partial(why_it_stopped, artifact=self.artifact, profile=self.profile, for_the_gate=bool(needs))
         yield Launch("llama-server", command, env | self.profile.env, address, *timeout, explain, key)
 
     def chat_tokens(self, client: Client, prompt: str) -> list[int]:

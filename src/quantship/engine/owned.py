@@ -13,7 +13,14 @@ from pathlib import Path
 import httpx
 
 from quantship.engine.client import Client, RequestRefusedError
-from quantship.engine.crash import EngineDiedError, is_crash, is_out_of_memory, telling_line, without_folders
+from quantship.engine.crash import (
+    EngineDiedError,
+    is_crash,
+    is_out_of_memory,
+    telling_line,
+    was_killed,
+    without_folders,
+)
 from quantship.engine.launch import Running, private_address, started
 from quantship.engine.server import Needs, Server
 from quantship.engine.vitals import is_computing
@@ -136,7 +143,7 @@ def _lost(running: Running, log_start: int) -> Exception:
         file.seek(max(log_start, job.log.stat().st_size - _LOG_TAIL_BYTES))
         log = file.read().decode(errors="replace")
     words = without_folders(telling_line(log))[:300]
-    if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
+    if was_killed(status, log):
         return job.failure(describe_exit(program, -signal.SIGKILL))
     if is_out_of_memory(log):
         return job.failure(f"{program} ran out of memory while it was answering.")
