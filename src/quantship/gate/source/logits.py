@@ -28,6 +28,8 @@ _CHUNKS = 2
 _COMPACT, _FULL = "reference.npz", "reference.logits"
 # Mean KL divergences. With experts, rounding alone sends some tokens to other experts.
 _DENSE_LIMIT, _EXPERTS_LIMIT, _Q8_ALLOWANCE = 0.005, 0.04, 0.015
+# Multiples of what rounding to BF16 costs in transformers. Q8_0 rounds about three times as coarsely.
+_BF16_ROUNDINGS, _Q8_ROUNDINGS = 2, 20
 # Guessing by how common each token is gives a perplexity far below this share of the vocabulary.
 _CHANCE_SHARE = 0.1
 # Two readings of one faulty file lie equally far from the source, to within this share.
@@ -55,7 +57,7 @@ def compare_with_source(
     chunks, vocab_size = _tokens_of(reference.file, llama.has_bindings)
     chance = _CHANCE_SHARE * vocab_size
     request = {"chunks": chunks, "vocab_size": vocab_size, "chance": chance, "is_for_tools": not llama.has_bindings}
-    step = Step("source", checkpoint.name, "", {"evaluation text": sha256_json(request), "method": 1})
+    step = Step("source", checkpoint.name, "", {"evaluation text": sha256_json(request), "method": 2})
     try:
         output, result = run_in_transformers(
             store, llama, checkpoint, allow_code, step, "source_logits.py", request | {"text": str(text.file.path)}
@@ -75,7 +77,7 @@ def compare_with_source(
         fidelity = measure_fidelity(store, llama, baseline, source).model_copy(update={"method": "transformers"})
     except BadArtifactError as error:
         return _failed(f"{error.message} {_WHAT_SETTLES_IT}", "unknown")
-    limit = kld_limit(checkpoint, baseline)
+    limit = kld_limit(checkpoint, baseline, result["rounding_kld"])
     if fidelity.kld <= limit:
         return SourceComparison([], fidelity)
     try:
@@ -85,15 +87,18 @@ def compare_with_source(
         blame, reason = "unknown", f"transformers cannot read this GGUF for a second opinion. {_WHAT_SETTLES_IT}"
     message = (
         f"The {baseline.variant} file in llama.cpp does not predict as the source does in transformers: KL divergence "
-        f"{fidelity.kld:.4f} (limit {limit:g}), the same top token at {fidelity.top_token_agreement:.1%} of positions, "
+        f"{fidelity.kld:.4f} (limit {limit:.3g}), the same top token at {fidelity.top_token_agreement:.1%} of positions, "
         f"perplexity {fidelity.perplexity:,.2f} against {own.perplexity:,.2f}. {reason}"
     )
     return replace(_failed(message, blame), fidelity=fidelity)
 
 
-def kld_limit(checkpoint: Checkpoint, baseline: Artifact) -> float:
+def kld_limit(checkpoint: Checkpoint, baseline: Artifact, rounding_kld: float) -> float:
+    """`rounding_kld` is what BF16 itself costs a source that has more bits."""
     limit = _EXPERTS_LIMIT if is_moe(checkpoint.source.text_config) else _DENSE_LIMIT
-    return limit + (_Q8_ALLOWANCE if baseline.variant == "Q8_0" else 0)
+    if baseline.variant == "Q8_0":
+        return limit + _Q8_ALLOWANCE + _Q8_ROUNDINGS * rounding_kld
+    return limit + _BF16_ROUNDINGS * rounding_kld
 
 
 def blame_for(kld: float, second_kld: float, unread: list[str], limit: float) -> tuple[Blame, str]:

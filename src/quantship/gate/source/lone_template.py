@@ -1,5 +1,6 @@
 """Judges an engine's prompts where there is no source: by what any chat template has to do."""
 
+import re
 from collections.abc import Iterator
 
 from quantship.gate.report import Finding
@@ -8,6 +9,7 @@ from quantship.gate.source.quotes import quoted
 from quantship.gate.source.samples import SEVERAL_TURNS, SINGLE_TURN, Conversation, samples
 from quantship.gate.source.template import Flaw, grouped
 
+_ROLE = re.compile(r"assistant|model|bot|gpt", re.IGNORECASE)
 _LOSES = "The prompt loses part of the conversation"
 
 
@@ -30,7 +32,7 @@ def _flaw(conversation: Conversation, prompt: Prompt) -> Flaw | None:
         if (place := prompt.text.find(content, place)) < 0:
             return Flaw("error", _LOSES, f"it lacks {quoted(content[:60])}, or has it out of turn")
     knows_tools = any(tool["function"]["name"] in prompt.text for tool in conversation.tools)
-    wanted = conversation.pieces if knows_tools else conversation.contents("system")
+    wanted = conversation.contents("system", "tool") if knows_tools else conversation.contents("system")
     lost = [piece for piece in wanted if piece not in prompt.text]
     return Flaw("warning", _LOSES, f"it lacks {quoted(lost[0][:60])}") if lost else None
 
@@ -44,9 +46,8 @@ def _missing_header(observed: Observed) -> Flaw | None:
     ending = single.rpartition(question)[2].strip()
     before_answer, _, rest = several.partition(question)[2].partition(answer)
     before_answer, before_question = before_answer.strip(), rest.partition(second)[0].strip()
-    stops_short = (
-        single == observed.without_header and not ending.startswith(before_answer) and before_answer.startswith(ending)
-    )
+    # What follows the role's name may be left to the model, and some templates name no role.
+    stops_short = before_answer.startswith(ending) and _ROLE.search(before_answer) and not _ROLE.search(ending)
     if stops_short or ending == before_question != before_answer:
         evidence = f"it ends with {quoted(ending[-60:])}, and earlier answers follow {quoted(before_answer[-60:])}"
         return Flaw("error", "The prompt does not open the assistant's turn", evidence)

@@ -42,8 +42,6 @@ class Observed(Frozen):
     """What the engine puts before a plain text."""
     after: tuple[int, ...] = ()
     prompts: dict[str, Prompt] = Field(default_factory=dict)
-    without_header: str | None = None
-    """The single turn, when no generation prompt is asked for."""
     template: str | None = None
     bos: str | None = None
     eos: str | None = None
@@ -59,13 +57,11 @@ def observe(client: Client, engine: str, is_chat: bool, expected: Expected | Non
     encodings = {name: found for name, text in texts_for(expected).items() if (found := _encode(client, text))}
     if engine == "unknown" and all(encoded.refusal for encoded in encodings.values()):
         encodings = {}
-    prompts, without_header = _prompts(client, engine) if is_chat else ({}, None)
     properties = _properties(client) if engine != "vllm" else {}
     return Observed(
         encodings=encodings,
         **_surroundings(client, encodings.get(PROSE)),
-        prompts=prompts,
-        without_header=without_header,
+        prompts=_prompts(client, engine) if is_chat else {},
         template=properties.get("chat_template"),
         bos=properties.get("bos_token"),
         eos=properties.get("eos_token"),
@@ -157,16 +153,14 @@ def _render(client: Client, renderer: _Renderer, request: dict[str, Any]) -> Pro
     return _attempt(ask)
 
 
-def _prompts(client: Client, engine: str) -> tuple[dict[str, Prompt], str | None]:
+def _prompts(client: Client, engine: str) -> dict[str, Prompt]:
     requests = {name: _request(conversation) for name, conversation in samples().conversations.items()}
     for renderer in [_RENDERERS[engine]] if engine in _RENDERERS else _RENDERERS.values():
         first = _render(client, renderer, requests[SINGLE_TURN])
         # An unknown engine may have a route of that name for something else.
         if first and (engine in _RENDERERS or not first.refusal):
-            prompts = {name: found for name, body in requests.items() if (found := _render(client, renderer, body))}
-            bare = _render(client, renderer, requests[SINGLE_TURN] | {"add_generation_prompt": False})
-            return prompts, bare.text if bare and not bare.refusal else None
-    return {}, None
+            return {name: found for name, body in requests.items() if (found := _render(client, renderer, body))}
+    return {}
 
 
 def _stops(client: Client, expected: Expected) -> dict[int, bool] | None:

@@ -1,5 +1,6 @@
 """Runs a GGUF in transformers, by the file's own metadata, and measures it against the source's reference.npz."""
 
+import struct
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,9 +12,8 @@ from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
 from transformers.integrations.gguf import GGUF_CONFIG_ARCHS, read_gguf_metadata
 
 if TYPE_CHECKING:
-    from quantship.toolchains.scripts import divergence, source_model
+    from quantship.toolchains.scripts import source_model
 else:
-    import divergence
     import source_model
 
 # With a wrong one of these, llama.cpp refuses the tensors' shapes.
@@ -33,23 +33,41 @@ def unread(path: Path) -> list[str]:
     return [*ignored, *(name for name in tensors if name.startswith("rope_"))]
 
 
+def skip_the_tokenizer(vocab_size: int) -> None:
+    """gguf makes numpy arrays for each token and merge, which takes minutes for a large vocabulary."""
+    import gguf
+
+    read_field = gguf.GGUFReader._get_field_parts
+
+    def read_or_skip(reader: Any, start: int, kind: int) -> Any:
+        if kind == gguf.GGUFValueType.ARRAY:
+            item, count = struct.unpack_from("<IQ", reader.data, start)
+            end = start + 12
+            if item == gguf.GGUFValueType.STRING:
+                for _ in range(count):
+                    end += 8 + struct.unpack_from("<Q", reader.data, end)[0]
+            elif count == vocab_size:
+                end += count * np.dtype(reader.gguf_scalar_to_np[item]).itemsize
+            if end > start + 12:
+                return end - start, [], [], [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType(item)]
+        return read_field(reader, start, kind)
+
+    gguf.GGUFReader._get_field_parts = read_or_skip  # type: ignore[method-assign, assignment]
+
+
 def work(_: Path, request: dict[str, Any]) -> dict[str, Any]:
     # transformers asks for both by their package names. llama.cpp's tree has the reader, and accelerate goes unused.
     sys.path.insert(0, request["reader"])
     modeling_gguf_pytorch_utils.is_gguf_available = modeling_utils.is_accelerate_available = lambda: True
     path, reference = Path(request["file"]), dict(np.load(request["reference"]))
+    vocab_size = int(reference["vocab_size"])
+    skip_the_tokenizer(vocab_size)
     model, report = AutoModelForCausalLM.from_pretrained(
-        path.parent, gguf_file=path.name, dtype=torch.float32, output_loading_info=True
+        path.parent, gguf_file=path.name, vocab_size=vocab_size, dtype=torch.float32, output_loading_info=True
     )
     source_model.require_all_weights(report)
     source_model.compute_in_float32(model.eval())
-    rows = source_model.scored_logits(model, reference["chunks"].tolist(), int(reference["vocab_size"]))
-    stored = zip(reference["tokens"], reference["log_p"], reference["log_rest"], strict=True)
-    klds = [
-        divergence.kl_divergence(*source, divergence.log_softmax(logits))
-        for (logits, _actual), source in zip(rows, stored, strict=True)
-    ]
-    return {"kld": max(0.0, float(np.nan_to_num(np.mean(klds), nan=np.inf))), "unread": unread(path)}
+    return {"kld": source_model.kld_from(reference, model), "unread": unread(path)}
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
+import torch
 
 if TYPE_CHECKING:
     from quantship.toolchains.scripts import divergence, render_corpus, source_model
@@ -38,6 +39,17 @@ def own_perplexity(model: Any, checkpoint: Path, request: dict[str, Any]) -> flo
     return divergence.perplexity(np.array([divergence.log_softmax(logits)[actual] for logits, actual in rows]))
 
 
+def rounding_kld(model: Any, reference: dict[str, Any]) -> float:
+    """What it costs to hold the matrices in BF16: nothing, unless the source has more bits. It changes the model."""
+    has_changed = False
+    for weight in model.parameters():
+        if weight.dim() > 1 and weight.dtype != torch.bfloat16:
+            rounded = weight.data.bfloat16().to(weight.dtype)
+            has_changed = has_changed or not torch.equal(rounded, weight.data)
+            weight.data = rounded
+    return source_model.kld_from(reference, model) if has_changed else 0.0
+
+
 def work(checkpoint: Path, request: dict[str, Any]) -> dict[str, Any]:
     model = source_model.load(checkpoint, request)
     source_model.compute_in_float32(model)
@@ -54,11 +66,13 @@ def work(checkpoint: Path, request: dict[str, Any]) -> dict[str, Any]:
             if file:
                 write_row(file, log_p)
     tokens, log_p, log_rest, likelihood = map(np.array, zip(*rows, strict=True))
-    arrays: dict[str, Any] = {"tokens": tokens, "log_p": log_p, "log_rest": log_rest, "log_likelihood": likelihood}
-    np.savez_compressed("reference.npz", chunks=np.array(chunks, np.int32), vocab_size=vocab_size, **arrays)
+    reference: dict[str, Any] = {"chunks": np.array(chunks, np.int32), "vocab_size": vocab_size}
+    reference |= {"tokens": tokens, "log_p": log_p, "log_rest": log_rest, "log_likelihood": likelihood}
+    np.savez_compressed("reference.npz", **reference)
     perplexity = divergence.perplexity(likelihood)
     own = perplexity if perplexity < request["chance"] else own_perplexity(model, checkpoint, request)
-    return facts | {"is_finite": True, "positions": len(rows), "perplexity": perplexity, "own_perplexity": own}
+    figures = {"positions": len(rows), "perplexity": perplexity, "own_perplexity": own}
+    return facts | figures | {"is_finite": True, "rounding_kld": rounding_kld(model, reference)}
 
 
 if __name__ == "__main__":

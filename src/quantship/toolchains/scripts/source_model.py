@@ -12,8 +12,9 @@ import torch
 import transformers
 
 if TYPE_CHECKING:
-    from quantship.toolchains.scripts import quoting
+    from quantship.toolchains.scripts import divergence, quoting
 else:
+    import divergence
     import quoting
 
 Request = dict[str, Any]
@@ -109,6 +110,17 @@ def scored_logits(model: Any, chunks: list[list[int]], vocab_size: int) -> Itera
         # A converter may pad the vocabulary.
         padded = np.pad(logits, ((0, 0), (0, vocab_size - logits.shape[1])), constant_values=-np.inf)
         yield from zip(padded, tokens[first + 1 :], strict=True)
+
+
+def kld_from(reference: dict[str, Any], model: Any) -> float:
+    """The mean, from what a reference.npz holds. Infinite where the model's logits are not finite."""
+    rows = scored_logits(model, reference["chunks"].tolist(), int(reference["vocab_size"]))
+    stored = zip(reference["tokens"], reference["log_p"], reference["log_rest"], strict=True)
+    klds = [
+        divergence.kl_divergence(tokens, log_p, log_rest, divergence.log_softmax(logits))
+        for (logits, _), (tokens, log_p, log_rest) in zip(rows, stored, strict=True)
+    ]
+    return max(0.0, float(np.nan_to_num(np.mean(klds), nan=np.inf, posinf=np.inf)))
 
 
 def run(work: Callable[[Path, Request], dict[str, Any]]) -> None:
