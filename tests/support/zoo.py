@@ -1,13 +1,18 @@
 """The fault zoo: injuries to real GGUFs of SmolLM2-135M-Instruct, every one of which the gate must catch."""
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from gguf import LlamaFileType, TokenType
 
+from quantship.gate.static.gguf import check_header, check_weights
+from quantship.store.step import StoredFile
+from quantship.variant.gguf.artifact import Artifact
 from tests.support import zoo_harms as harm
 from tests.support.zoo_harms import in_tensor, with_keys, with_list
+from tests.support.zoo_small import messages
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,13 @@ INJURIES = {
     "one scale overflowed": scales(in_tensor(UP, harm.with_scales(999, lambda d: np.inf)), **ALONE),
     "one scale at the largest 16-bit float": scales(in_tensor(UP, harm.with_scales(999, lambda d: 65504)), **ALONE),
     "the sign of one scale flipped": scales(in_tensor(UP, harm.flipping(5000, 1, 0x80))),
-    "an exponent bit of three scales flipped": scales(in_tensor(UP, harm.flipping([70, 9000, 20001], 1, 0x04))),
+    "three scales doubled": scales(in_tensor(UP, harm.with_scales([70, 9000, 20001], lambda d: d * 2))),
     "an NVFP4 tensor's scale 10% too large": scales(
         in_tensor(GLOBAL_SCALE, harm.with_values(lambda values: values * 1.1)), **NVFP4
     ),
-    "an NVFP4 tensor's scale inverted": scales(in_tensor(GLOBAL_SCALE, harm.with_values(np.reciprocal)), **NVFP4, **ALONE),
+    "an NVFP4 tensor's scale inverted": scales(
+        in_tensor(GLOBAL_SCALE, harm.with_values(np.reciprocal)), **NVFP4, **ALONE
+    ),
     "an NVFP4 tensor's scale lost": scales(
         harm.with_tensors(lambda tensors: tensors.pop(GLOBAL_SCALE)), check="file", **NVFP4, **ALONE
     ),
@@ -120,3 +127,22 @@ INJURIES = {
     "an embedding 64 rows short": file(harm.with_tensors(harm.with_a_shorter_embedding)),
     "one part of two": file(with_keys({"split.no": 0, "split.count": 2}), **ALONE),
 }
+
+
+def static_errors(store, llama, path, reference=None, checkpoint=None):
+    """What the static checks reject the file for, by check. Like the gate, it reads the weights last."""
+    # In place of a hash, which would take longer than most of the checks.
+    artifact = Artifact("zoo", "injured", (StoredFile(path, path.stat().st_size, str(path)),))
+    errors = messages(check_header(artifact, reference, checkpoint))
+    return errors or messages(check_weights(store, llama, artifact, reference, checkpoint))
+
+
+def assert_caught(injury, store, llama, base, folder, reference, checkpoint):
+    """An injury that shows without a source is checked without one, which is the harder case."""
+    path = shutil.copyfile(base.path, folder / "injured.gguf")
+    injury.apply(path)
+    source = (reference, checkpoint) if injury.needs_source else (None, None)
+    errors = static_errors(store, llama, path, *source)
+    path.unlink()
+    assert injury.caught_by & errors.keys(), errors
+    assert str(folder) not in str(errors)

@@ -15,6 +15,7 @@ _MAIN_TYPES = {"IQ2_S": "IQ2_XS", "IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_XXS", "IQ3_M"
 _FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 _FALLBACK_BELOW_4_BITS = "Q4_0"
 _TYPE_IN_NAME = re.compile(r"(?<![A-Z0-9])(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}(?![A-Z0-9]))*|(?:NV|MX)FP4|B?F(?:16|32)$)")
+_TYPE_OF_SOMETHING_ELSE = re.compile(r"(?<![a-z])(from|via|emb|out|ffn|attn|tensor)", re.IGNORECASE)
 # Sources are published in these, and llama-quantize can leave them as they are under any name.
 _SOURCE_TYPES = ("MXFP4", "NVFP4", "F8_E4M3")
 # Shares of the promised bits. Below 4 bits, publishers mix freely within a family of types.
@@ -92,4 +93,4 @@ def _main_type(name: str) -> str | None:
 def _type_in_name(stem: str) -> str | None:
     """None for a name with several, of which one may be the embedding's or the source's."""
     names = _TYPE_IN_NAME.findall(stem.upper())
-    return str(names[0]) if len(names) == 1 else None
+    return str(names[0]) if len(names) == 1 and not _TYPE_OF_SOMETHING_ELSE.search(stem) else None

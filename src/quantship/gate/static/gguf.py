@@ -11,13 +11,14 @@ from quantship.gate.report import Finding, Notes, NotRun
 from quantship.gate.static import hyperparameters, layout, special_tokens, template, tokenizer
 from quantship.gate.static.bits import check_bits
 from quantship.gate.static.config import against_config
+from quantship.gate.static.distances import judge_errors
 from quantship.gate.static.imatrix import check_imatrix
 from quantship.gate.static.originals import against_originals
 from quantship.gate.static.scan import scan_gguf
 from quantship.gate.static.source_tokens import read_source_tokens
 from quantship.gate.static.vocabulary import Vocabulary
-from quantship.gate.static.weights import judge_alone, judge_errors, judge_scales, unread
-from quantship.gate.static.wording import as_warnings
+from quantship.gate.static.weights import judge_alone, judge_scales, unread
+from quantship.gate.static.wording import CONVERT_AGAIN
 from quantship.source.checkpoint import Checkpoint
 from quantship.store.step import StoredFile
 from quantship.store.store import Store
@@ -41,17 +42,18 @@ def check_header(artifact: Artifact, reference: Artifact | None, checkpoint: Che
         rest = [NotRun(check=check, reason=reason) for check in (*_NEEDS_SOURCE, "bits") if check != error.check]
         return [_damage(error), *rest]
     ours, theirs = Vocabulary(gguf), Vocabulary(read_gguf(reference)) if reference else None
-    notes: Notes = list(_alone(ours))
+    own = list(_alone(ours))
+    notes: Notes
     if theirs:
-        if notes:
-            shared = set(_alone(theirs))
-            excused = as_warnings((note for note in _alone(ours) if note in shared), "The source has that too.")
-            notes = [*(note for note in notes if note not in shared), *excused]
+        shared = set(_alone(theirs)) if own else set()
+        notes = [_excused(finding) if finding in shared else finding for finding in own]
         notes += _against_reference(ours, theirs, checkpoint)
     elif checkpoint:
-        notes += _against_checkpoint(ours, checkpoint)
+        notes = list(_against_checkpoint(ours, checkpoint))
+        departs = {note.check for note in notes if isinstance(note, Finding) and note.severity == "error"}
+        notes += [finding if finding.check in departs else _inherited(finding) for finding in own]
     else:
-        notes += [_without_source(check, subject) for check, subject in _NEEDS_SOURCE.items()]
+        notes = [*own, *(_without_source(check, subject) for check, subject in _NEEDS_SOURCE.items())]
     return [*notes, *check_bits(artifact, gguf, theirs.gguf if theirs else None)]
 
 
@@ -116,6 +118,18 @@ def _against_checkpoint(ours: Vocabulary, checkpoint: Checkpoint) -> Iterator[Fi
     yield from tokenizer.against_source(ours, source)
     yield from special_tokens.against_source(ours, source)
     yield from template.compare(template.templates_of(ours.gguf), source.templates)
+
+
+def _excused(finding: Finding) -> Finding:
+    message = f"{finding.message.removesuffix(CONVERT_AGAIN).rstrip()} The source has that too."
+    return finding.model_copy(update={"severity": "warning", "message": message})
+
+
+def _inherited(finding: Finding) -> Finding:
+    """An oddity of a conversion that agrees with its checkpoint. A model may have been trained on odd values."""
+    if finding.check == special_tokens.CHECK:
+        return finding.model_copy(update={"blame": "source"})
+    return _excused(finding) if finding.check == hyperparameters.CHECK else finding
 
 
 def _damage(error: BadArtifactError) -> Finding:

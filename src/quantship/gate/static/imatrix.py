@@ -44,7 +44,7 @@ def check_imatrix(gguf: Gguf, imatrix: StoredFile | None) -> Iterator[Finding | 
         for tensor in gguf.tensors.values()
         if tensor.weights and is_layer_matrix(tensor) and (layer_and_role(tensor.name)[0] or 0) < layers
     ]
-    if not any(key.startswith(_KEYS) for key in gguf.keys) or not matrices:
+    if not was_made_with_imatrix(gguf) or not matrices:
         yield NotRun(check=CHECK, reason="The file was made without an importance matrix.")
     elif imatrix is None:
         yield from _from_keys(gguf, matrices)
@@ -55,6 +55,10 @@ def check_imatrix(gguf: Gguf, imatrix: StoredFile | None) -> Iterator[Finding | 
             yield NotRun(check=CHECK, reason=f"{imatrix.path.name} cannot be read as an importance matrix.")
         else:
             yield from _from_file(imatrix.path, entries, matrices)
+
+
+def was_made_with_imatrix(gguf: Gguf) -> bool:
+    return any(key.startswith(_KEYS) for key in gguf.keys)
 
 
 def _from_keys(gguf: Gguf, matrices: list[Tensor]) -> Iterator[Finding | NotRun]:

@@ -52,7 +52,8 @@ def against_originals(
     strays = [name for name in _strays(gguf, matches) if name not in reported]
     problem = "Tensors that are not the source's, though the same tensor of the other layers is"
     yield from grouped(CHECK, problem, strays, blame="conversion")
-    changed = {layer_and_role(name)[1] for name, match in matches.items() if match == _NOWHERE and name not in strays}
+    unpaired = {name for name, match in matches.items() if match == _NOWHERE} - reported - set(strays)
+    changed = {layer_and_role(name)[1] for name in unpaired}
     problem = "Tensors whose values the converter computes or splits, which only the logits can vouch for"
     yield from grouped(CHECK, problem, sorted(changed), severity="info")
 

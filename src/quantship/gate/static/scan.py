@@ -157,11 +157,8 @@ def _scan(store: Store, llama: LlamaCpp, step: Step, jobs: Callable[[], _Jobs]) 
 
 
 def _job(data: Mapping[str, Any], width: int, with_fingerprint: bool) -> dict[str, Any]:
-    return {"data": data, "width": width, "fingerprint": with_fingerprint} | {
-        "reference": [],
-        "scale": None,
-        "may_be_empty": [],
-    }
+    alone: dict[str, Any] = {"reference": [], "scale": None, "may_be_empty": []}
+    return alone | {"data": data, "width": width, "fingerprint": with_fingerprint}
 
 
 def _part(tensor: Tensor) -> dict[str, Any]:

@@ -17,7 +17,7 @@ CHECK = "tokenizer"
 _BPE = "gpt2"
 _SCORED = ("llama", "t5", "plamo2")
 _WITHOUT_MERGES = "kimi-k2"
-# Published vocabularies have up to 0.2% of tokens that no merge makes.
+# The byte-level vocabularies in llama.cpp's tests have next to no tokens that no merge makes.
 _UNREACHABLE_SHARE = 0.1
 _OPTIONS = ("add_space_prefix", "remove_extra_whitespaces", "clean_spaces", "precompiled_charsmap", "normalizer.")
 

@@ -22,7 +22,7 @@ STOP_TEXTS = frozenset(
 )
 _DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2, "unknown": 0}, "gpt2": {"bos": 11, "eos": 11}, "t5": {"eos": 1}}
 _LLAMA_3 = ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "jina-v5-nano")
-_ADDS_BOS_UNASKED = (*_LLAMA_3, "lfm2", "tekken", "tekken-num3", "pixtral", "chameleon")
+_ADDS_BOS_UNASKED = (*_LLAMA_3, "lfm2", "tekken", "tekken-num3", "pixtral", "chameleon", "nemotron-3.5-embed")
 _MARKER = re.compile(r"<.+>|\[.+\]")
 # Templates also put role markers together from pieces, and a model may write tags that its template never does.
 _MEANT_FOR_ANSWERS = re.compile(

@@ -1,6 +1,6 @@
 """How the static checks word their findings."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from quantship.gate.report import Blame, Finding
@@ -36,10 +36,3 @@ def shown(value: object) -> str:
 
 def differs(key: str, ours: object, theirs: object) -> str:
     return f"{key} is {shown(ours)} (source: {shown(theirs)})"
-
-
-def as_warnings(findings: Iterable[Finding], why: str) -> Iterator[Finding]:
-    for finding in findings:
-        is_error = finding.severity == "error"
-        update = {"severity": "warning", "message": f"{finding.message} {why}"} if is_error else {}
-        yield finding.model_copy(update=update)
