@@ -1,0 +1,98 @@
+"""Everything that can be wrong with one answer, whatever it was meant to say."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from quantship.gate.symptoms import characters, floods, leaks, salad
+from quantship.gate.symptoms.context import Context
+from quantship.gate.symptoms.loops import find_loop
+from quantship.gate.symptoms.markup import Parts, take_apart
+from quantship.gate.symptoms.symptom import Kind, Symptom, excerpt
+
+_GARBAGE_CHECKS = (
+    characters.mojibake,
+    characters.script_soup,
+    characters.random_characters,
+    salad.word_salad,
+    salad.unbroken_letters,
+    salad.stray_marks,
+)
+
+
+def answer_symptoms(
+    text: str,
+    *,
+    prompt: str | None = None,
+    reasoning: str = "",
+    token_ids: Sequence[int] = (),
+    tokens: int | None = None,
+    finish_reason: str | None = None,
+    foreign_tokens: Mapping[int, str] | None = None,
+    is_chat: bool = True,
+    calls_tools: bool = False,
+) -> list[Symptom]:
+    """At most one symptom of each kind.
+
+    `foreign_tokens` spells the ids that no healthy answer holds; `token_ids` may end with the stop token.
+    Without `is_chat`, a base model continues `prompt`. With `calls_tools`, the content may be empty.
+    """
+    parts = take_apart(text, prompt, has_reasoning=bool(reasoning))
+    thoughts = "\n".join(filter(None, (reasoning, parts.reasoning)))
+    content = Context(parts.content, prompt)
+    found = [*_of_passage(content, "")]
+    if thoughts:
+        found += _of_passage(Context(thoughts, prompt), " in the reasoning")
+    # A call that the server parsed took tokens too, and left no text.
+    counted = 0 if calls_tools else tokens or len(token_ids)
+    found.append(floods.token_flood(reasoning + text, token_ids, counted, foreign_tokens or {}, content))
+    found.append(_foreign_token(token_ids, foreign_tokens or {}, text))
+    found.append(leaks.runaway(content) if is_chat else None)
+    found.append(parts.broken_call)
+    if not (parts.content.strip(floods.BLANKS) or calls_tools or parts.calls or parts.broken_call):
+        is_flood = any(symptom and symptom.kind == "flood" for symptom in found)
+        found.append(_no_content(parts, thoughts, finish_reason, is_flood))
+    return first_of_each_kind(found)
+
+
+def first_of_each_kind(symptoms: Iterable[Symptom | None]) -> list[Symptom]:
+    by_kind: dict[Kind, Symptom] = {}
+    for symptom in filter(None, symptoms):
+        by_kind.setdefault(symptom.kind, symptom)
+    return list(by_kind.values())
+
+
+def _of_passage(context: Context, where: str) -> Iterator[Symptom | None]:
+    runs = list(floods.short_runs(context.text))
+    flood = floods.text_flood(context, runs)
+    garbage = characters.unreadable(context) or _garbage(context, runs)
+    for symptom in filter(None, (garbage, flood, leaks.leak(context))):
+        yield Symptom(symptom.kind, symptom.description + where, symptom.quote)
+    if not flood and not garbage and (loop := find_loop(context)):
+        yield Symptom("loop", f"a loop{where}", excerpt(loop.text))
+
+
+def _garbage(context: Context, runs: Sequence[floods.Run]) -> Symptom | None:
+    """Sound models flood too, and a baseline may excuse that. So a flood must not count as garbage."""
+    if runs:
+        starts = [0, *(run.end for run in runs)]
+        ends = [*(run.start + run.period for run in runs), len(context.text)]
+        context = Context("".join(context.text[a:b] for a, b in zip(starts, ends, strict=True)), context.prompt)
+    return next(filter(None, (check(context) for check in _GARBAGE_CHECKS)), None)
+
+
+def _foreign_token(token_ids: Sequence[int], foreign_tokens: Mapping[int, str], text: str) -> Symptom | None:
+    """One or two. More are a flood."""
+    found = [foreign_tokens[token] for token in token_ids[:-1] if token in foreign_tokens] if foreign_tokens else []
+    if 0 < len(found) < floods.FOREIGN_TOKENS:
+        return Symptom("leak", f"the padding, unknown or reserved token {excerpt(found[0])}", excerpt(text))
+    return None
+
+
+def _no_content(parts: Parts, thoughts: str, finish_reason: str | None, is_flood: bool) -> Symptom | None:
+    ending = excerpt(thoughts, len(thoughts) - 200)
+    if thoughts.strip() and finish_reason == "length":
+        return Symptom("reasoning", "reasoning that never closes before the length limit", ending)
+    if parts.is_reasoning_open:
+        return Symptom("reasoning", "reasoning that never closes", ending)
+    if thoughts.strip():
+        return Symptom("reasoning", "reasoning with no answer after it", ending)
+    return None if is_flood else Symptom("empty", "an empty answer", "")

@@ -1,0 +1,171 @@
+"""Text that goes round: the same passage, a few sentences in turn, or one frame with a changing slot."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from quantship.gate.symptoms.context import Context
+from quantship.gate.symptoms.floods import periodic_run
+from quantship.gate.symptoms.stretches import stretches
+from quantship.gate.symptoms.words import recurs, words_of
+
+_LIST_NUMBER = re.compile(r"\n[ \t]{0,8}\d{1,4}[.)] ")
+_LONGEST_PERIOD_WORDS = 4000
+_SAMPLE_WORDS = 400
+_WORD = re.compile(r"\w+")
+_NUMBER = re.compile(r"\d+")
+_LETTERS = re.compile(r"[^\W\d_]{3}")
+# Each starts at its rarest character, which is what makes the search fast.
+_NOT_PROSE = re.compile(
+    r"""[=|{}<>_\\\t\[\]/@#$%^`(.:,"\n-](?:(?<![(.:,"\n-])|(?<=\w\()|(?<=\w\.)[a-z]|(?<=\d[:-])\d\d|(?<=\w,)\w"""
+    r"""|(?<=")[:,]|(?<=;\n)|(?<=\n) {4}|(?<=:) \S+(?=\n)(?<![.!?]))"""
+)
+_LOG_WORDS = frozenset(["INFO", "WARN", "WARNING", "ERROR", "DEBUG", "PASS", "PASSED", "FAIL", "FAILED", "OK", "ok"])
+_HESITATIONS = (
+    "wait,",
+    "wait.",
+    "hmm",
+    "actually",
+    "let me ",
+    "i need to",
+    "i should",
+    "maybe ",
+    "等等",
+    "让我",
+    "不对",
+)
+_SONG_WORDS = ("chorus", "refrain", "verse 1", "song", "lyric", "poem", " chant", "rhyme", "lullab", "mantra", "歌")
+_SONG = re.compile("|".join(_SONG_WORDS))
+_NUMBER_WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
+
+
+class Loop(NamedTuple):
+    text: str
+    """From the loop's first repetition."""
+    copies: float
+
+
+def find_loop(context: Context) -> Loop | None:
+    text = _LIST_NUMBER.sub("\n", context.text)
+    loops = itertools.chain(_exact_ending(text, context), _stale_stretches(text, context))
+    return next((loop for loop in loops if not _is_asked_for(loop, context)), None)
+
+
+def _is_asked_for(loop: Loop, context: Context) -> bool:
+    unit = loop.text[: int(len(loop.text) / loop.copies) + 1]
+    return context.asks_to_repeat(unit[:400], loop.copies)
+
+
+def _is_song(context: Context) -> bool:
+    return context.asks(_SONG) or any(map(context.text[:2000].lower().__contains__, _SONG_WORDS))
+
+
+def _exact_ending(text: str, context: Context) -> Iterator[Loop]:
+    """Code and data repeat by nature. They loop only where they end in one passage, letter for letter."""
+    text = text.rstrip().removesuffix("```").rstrip()
+    # The token limit may have cut a list's number or a character.
+    end = len(text) - 4
+    for size in (24, 200):
+        position = text.rfind(text[end - size : end], 0, end - 1) if end > 2 * size else -1
+        if position < 0:
+            continue
+        run = periodic_run(text, position, end - size - position)
+        if run.copies < 3:
+            continue
+        passage = text[run.start : run.end]
+        needed = 12 if _is_song(context) and run.period < 300 else 3 if run.period >= 300 else 6
+        words = set(_WORD.findall(passage[: run.period]))
+        has_words = any(map(_LETTERS.search, words)) or (len(words) > 3 and not passage.isascii())
+        # Rows of zeros and the walls of a drawing get more room.
+        is_long = len(passage) >= 120 if has_words else bool(words) and run.copies >= 40 and run.period > 8
+        if run.copies >= needed and is_long and passage[:2000] not in context.prompt:
+            yield Loop(passage, run.copies)
+
+
+def _stale_stretches(text: str, context: Context) -> Iterator[Loop]:
+    """A word is stale if it lies in a run of three that was said not long before."""
+    words = words_of(text)
+    total = len(words.hashes)
+    if total < 30:
+        return
+    triples = words.hashes[:-2] * np.uint64(5) + words.hashes[1:-1] * np.uint64(3) + words.hashes[2:]
+    is_repeat = recurs(triples, _LONGEST_PERIOD_WORDS)
+    if np.count_nonzero(is_repeat) < 16 or not _LETTERS.search(text):
+        return
+    is_stale = np.convolve(is_repeat, np.ones(3)) > 0
+
+    def measured(start: int, end: int) -> Loop:
+        repeats = triples[start : end - 2][is_repeat[start : end - 2]]
+        copies = 1 + len(repeats) / max(len(set(repeats.tolist())), 1)
+        return Loop(text[words.starts[start] : words.ends[end - 1]], copies)
+
+    for start, end, score in stretches(np.where(is_stale, 1, -2.5), least=24):
+        is_exact, is_final = score > 0.9 * (end - start), total - end <= 8
+        if not is_final and score < 80:
+            continue
+        loop = measured(start, end)
+        copies, least_score = _needed(loop, is_exact, is_final, _is_song(context))
+        if loop.copies < copies or score < least_score:
+            continue
+        sample = words.spelled(text, start, min(end, start + _SAMPLE_WORDS))
+        is_meant = not is_exact and (context.asks_for_a_pattern() or _counts_down(sample))
+        if not is_meant and _is_prose(loop.text[: words.ends[start + len(sample) - 1] - words.starts[start]], sample):
+            yield loop
+    if _hesitations(text) < 10:
+        return
+    # Second thoughts come back in new words, so half of them stale is enough.
+    for start, end, _ in stretches(np.where(is_stale, 1, -1.0), least=120):
+        loop = measured(start, end)
+        if loop.copies >= 8 and _hesitations(loop.text) >= max(10, (end - start) / 50) and not _computes(loop.text):
+            yield loop
+
+
+def _hesitations(text: str) -> int:
+    return sum(map(text.lower().count, _HESITATIONS))
+
+
+def _computes(text: str) -> bool:
+    """Trying one case after another repeats the words too, but each line has several new numbers."""
+    sample = text[:3000]
+    return len(set(_NUMBER.findall(sample))) > 1.5 * _hesitations(sample) + 10
+
+
+def _needed(loop: Loop, is_exact: bool, is_final: bool, is_song: bool) -> tuple[float, float]:
+    """Copies and score. A text that gets out again by itself, and verse, may repeat more."""
+    is_verse = len(loop.text) < 50 * loop.text.count("\n")
+    if is_song:
+        return (12, 100) if is_exact else (24, 200)
+    if not is_final:
+        return (8 if is_verse else 4.5, 80) if is_exact else (20, 150)
+    if not is_exact:
+        return (10, 40) if is_verse else (7, 40)
+    if is_verse:
+        return 6, 24
+    return (2.9, 80) if len(loop.text) > 450 else (3.9, 24)
+
+
+def _is_prose(text: str, words: Sequence[str]) -> bool:
+    """Unlike code, tables, logs and rows of a few values, which share a frame by nature."""
+    distinct = set(words)
+    if len(distinct) < 4 or not any(map(str.isalpha, distinct)):
+        return False
+    if _hesitations(text) >= max(3, len(words) / 50):
+        return not _computes(text)
+    has_sentences = any(mark in text for mark in ".!?\u3002\uff01\uff1f\u0964")
+    if len(distinct) <= 12 and not has_sentences and len(set(itertools.pairwise(words))) > 2 * len(distinct):
+        return False
+    marks = len(_NOT_PROSE.findall(text)) + sum(map(_LOG_WORDS.__contains__, words))
+    numbers = sum(not word.isalpha() and word.isascii() for word in words)
+    return marks < 0.04 * len(words) and numbers < 0.2 * len(words)
+
+
+def _counts_down(words: Sequence[str]) -> bool:
+    """Such a song ends by itself."""
+    lowered = (word.lower() for word in words)
+    numbers = [int(word) for word in words if word.isdecimal() and len(word) < 6]
+    numbers = numbers or [_NUMBER_WORDS.index(word) for word in lowered if word in _NUMBER_WORDS[1:]]
+    steps = [second - first for first, second in itertools.pairwise(numbers) if second != first]
+    return len(steps) >= 3 and steps.count(-1) > 0.8 * len(steps)

@@ -1,0 +1,86 @@
+"""Reads a turn's tool calls, and says which of them no tool could run."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from quantship.gate.symptoms.symptom import Symptom, excerpt
+
+
+@dataclass
+class Call:
+    id: str | None
+    name: str
+    arguments: dict[str, Any] | None
+    """None where they cannot be parsed."""
+    spelling: str
+    """The same for equal arguments in any order."""
+    result: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}({self.spelling})"
+
+
+def calls_of(message: Mapping[str, Any]) -> list[Call]:
+    # `function_call` is the older form.
+    entries = message.get("tool_calls") or ([message["function_call"]] if message.get("function_call") else [])
+    return [_to_call(entry) for entry in entries]
+
+
+def inline_calls(bodies: Sequence[str]) -> Iterator[Call]:
+    """Calls that stood in raw text. Only those in JSON can be taken apart for every model family."""
+    for body in bodies:
+        entry = _parse(body)
+        yield _to_call(entry) if entry and "name" in entry else Call(None, "", {"call": body}, body)
+
+
+def _to_call(entry: Mapping[str, Any]) -> Call:
+    function = _function(entry)
+    given = function.get("arguments", function.get("parameters"))
+    # Servers give nothing at all for a tool without parameters.
+    arguments = {} if given is None or given == "" else _parse(given)
+    spelling = (
+        str(given) if arguments is None else json.dumps(arguments, sort_keys=True, ensure_ascii=False, default=str)
+    )
+    return Call(str(entry.get("id") or "") or None, str(function.get("name") or "?"), arguments, spelling)
+
+
+def _function(entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    function = entry.get("function")
+    return function if isinstance(function, Mapping) else entry
+
+
+def _parse(given: object) -> dict[str, Any] | None:
+    try:
+        value = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError):
+        return None
+    return dict(value) if isinstance(value, Mapping) else None
+
+
+def required_arguments(tools: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+    """By tool."""
+    required = {}
+    for function in map(_function, tools):
+        schema = function.get("parameters") or function.get("input_schema")
+        names = schema.get("required") if isinstance(schema, Mapping) else None
+        required[str(function.get("name"))] = list(map(str, names)) if isinstance(names, list) else []
+    return required
+
+
+def unusable(call: Call, required: Mapping[str, Sequence[str]]) -> Symptom | None:
+    """`required` is empty where the tools are not known."""
+    if call.arguments is None:
+        description = "a tool call whose arguments are no JSON object"
+    elif call.name == "?":
+        description = "a tool call without a name"
+    elif not required or not call.name:
+        return None
+    elif call.name not in required:
+        description = "a call of a tool that was not offered"
+    elif missing := [name for name in required[call.name] if name not in call.arguments]:
+        description = f"a tool call without its required {excerpt(', '.join(missing))}"
+    else:
+        return None
+    return Symptom("tool_call", description, excerpt(str(call)))

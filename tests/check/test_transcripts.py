@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+from quantship.check.transcripts import check_transcripts
+from quantship.errors import InputError
+
+GOOD = {"prompt": None, "text": "It is Paris,\u2028on the Seine.", "model": "any"}
+FLOOD = {"prompt": "Hello?", "text": "!" * 64}
+HELLO = {"role": "user", "content": "Hello?"}
+
+
+def check(tmp_path, *entries, encoding="utf-8", newline="\n"):
+    path = tmp_path / "saved.jsonl"
+    lines = [entry if isinstance(entry, str) else json.dumps(entry, ensure_ascii=False) for entry in entries]
+    path.write_text("\n".join(lines), encoding=encoding, newline=newline)
+    return check_transcripts(path)
+
+
+def checks(reports):
+    return [[finding.check for finding in report.findings] for report in reports]
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_each_line_gets_a_verdict_under_its_number(tmp_path, encoding, newline):
+    reports = check(tmp_path, GOOD, "", FLOOD, " ", encoding=encoding, newline=newline)
+    assert [(report.line, report.verdict) for report in reports] == [(1, "pass"), (3, "fail")]
+    (finding,) = reports[1].findings
+    assert (finding.check, finding.severity) == ("flood", "error")
+    assert "!!!!" in finding.message
+
+
+def test_the_details_of_an_answer_are_used(tmp_path):
+    reports = check(
+        tmp_path,
+        {"text": "", "token_ids": [0] * 64},
+        {"text": "", "reasoning": "First I add", "finish_reason": "length"},
+        {"text": "Yes.\nUser: And why is that?", "is_chat": False, "error": None},
+        {"text": None, "error": "HTTP 500"},
+    )
+    assert checks(reports) == [["flood"], ["reasoning"], [], ["answer"]]
+
+
+def test_a_conversation_is_judged_with_its_tools(tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "wave", "arguments": "{}"}}]}
+    reports = check(
+        tmp_path,
+        {"messages": [HELLO, call, {"role": "tool", "content": "", "error": "no hand"}]},
+        {"messages": [HELLO, call], "tools": [{"function": {"name": "speak"}}]},
+        {"messages": [HELLO, {"role": "assistant", "error": "timed out"}]},
+    )
+    assert checks(reports) == [[], ["tool_call"], ["answer"]]
+
+
+def test_half_a_surrogate_pair_can_be_reported(tmp_path):
+    (report,) = check(tmp_path, json.dumps({"text": "a\ud83d b\ud83d c\ud83d d", "prompt": "\udc00"}))
+    assert "unreadable" in report.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ('{"text": "cut', "not valid JSON"),
+        ("[1]", "not a JSON object"),
+        ("[" * 100_000, "cannot be read"),
+        ({"prompt": "Hello?", "answer": "Hi."}, "neither text nor messages; it has prompt, answer"),
+        ({"text": 4}, "text: Input should be a valid string"),
+        ({"messages": "Hello?"}, "messages: Input should be a valid list"),
+        ({"messages": [HELLO, "Hi."]}, r"messages\[1\]: Input should be an object"),
+        ({"messages": [{"content": "Hi."}]}, r"messages\[0\].role"),
+        ({"messages": [HELLO]}, "no assistant turn"),
+    ],
+    ids=range(9),
+)
+def test_a_malformed_line_is_named(tmp_path, entry, cause):
+    with pytest.raises(InputError, match=f"line 2.*{cause}"):
+        check(tmp_path, GOOD, entry)
+
+
+def test_an_empty_or_missing_file_is_no_pass(tmp_path):
+    with pytest.raises(InputError, match="holds no transcript"):
+        check(tmp_path, "", "")
+    with pytest.raises(InputError, match="Cannot read"):
+        check_transcripts(tmp_path / "absent.jsonl")
