@@ -116,8 +116,9 @@ def test_a_server_that_fails_in_mid_answer_is_no_finding_and_is_not_stored(scrip
         (f"{WORKER}RuntimeError: CUDA error: an illegal memory access in /opt/venv/kernel.cu", True),
         (f"{WORKER}torch.OutOfMemoryError: CUDA out of memory.", False),
         ("Worker proc VllmWorker-0 died unexpectedly (exit code: -9)\nRuntimeError: cancelled", False),
+        ("(APIServer pid=5) VLLMValidationError: an earlier prompt was too long", False),
     ],
-    ids=["kernel", "memory", "killed worker"],
+    ids=["kernel", "memory", "killed worker", "killed engine"],
 )
 def test_only_an_engine_that_dies_by_itself_has_crashed(scripted, store, words, is_crash):
     with pytest.raises(ToolError) as raised:

@@ -17,7 +17,8 @@ _LAST_WORDS = (
     re.compile(r"(CUDA error: .*)"),
     re.compile(r"(Fatal Python error: .*|Segfault encountered|Worker proc .*exit code: -(?:6|11)\))"),
     re.compile(r"([\w.-]+\.(?:c|cpp|cu|cuh|h|m):\d+: .*)"),
-    re.compile(r"\b((?!EngineDead)[A-Z]\w*(?:Error|Exception): .*)"),
+    # What vLLM's front end logs is a refused request, or the news that its engine is dead.
+    re.compile(r"^(?!.*\(APIServer).*?\b((?!EngineDead)[A-Z]\w*(?:Error|Exception): .*)", re.MULTILINE),
 )
 _WORKER_KILLED = re.compile(r"exit ?code:? -9\b")
 _FOLDERS = re.compile(r"(?<![\w:/.])(?:/[^/\s'\"]+)+/(?=[^/\s])")

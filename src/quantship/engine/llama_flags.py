@@ -21,7 +21,7 @@ def setting(profile: Profile, name: str) -> str | None:
 
 
 def context_flags(profile: Profile, needs: Needs) -> list[object]:
-    """Each slot gets a cache of its own: in a unified one, short prompts pay for the long ones that came before."""
+    """Each slot gets a cache of its own. A unified one is no quicker on a CPU, and older forks have no flag for it."""
     has_size, has_slots = (setting(profile, name) is not None for name in ("CTX_SIZE", "N_PARALLEL"))
     slots = _number(profile, "N_PARALLEL") or needs.slots
     size = [] if has_size else ["--ctx-size", needs.context_tokens * slots]

@@ -9,7 +9,7 @@ from quantship.process import Job, describe_exit
 from quantship.profile.profile import Profile
 from quantship.variant.gguf.artifact import Artifact
 
-_BAD_TEMPLATE = re.compile(r"chat template parsing error.*")
+_BAD_TEMPLATE = re.compile(r"common_chat_templates_init: error: .*|chat template parsing error.*")
 # The most telling first.
 _REFUSALS = (
     re.compile(r"error loading model.*"),
@@ -42,7 +42,7 @@ def why_it_stopped(job: Job, status: int, artifact: Artifact, profile: Profile, 
     if is_crash(status):
         reason = f"{describe_exit('it', status)} {telling_line(output)}".strip()
     elif status > 0 and refusal:
-        reason = refusal[0]
+        reason = refusal[0].replace("common_chat_templates_init: error", "its chat template cannot be parsed")
     else:
         return job.failure(describe_exit("llama-server", status))
     for file in filter(None, (*artifact.files, artifact.projector)):

@@ -135,6 +135,8 @@ class VllmServer(OwnedServer):
             if needs:
                 (scratch / "logging.json").write_text(json.dumps(LOGGING_CONFIG))
                 env |= {"VLLM_LOGGING_CONFIG_PATH": str(scratch / "logging.json"), "VLLM_CONFIGURE_LOGGING": "1"}
+                # A worker that crashes is as silent as one that is killed otherwise.
+                env["PYTHONFAULTHANDLER"] = "1"
                 # Its workers talk to each other on the machine's public address otherwise.
                 env["VLLM_HOST_IP"] = os.environ.get("VLLM_HOST_IP", LOOPBACK)
                 arguments.append("--enable-prompt-tokens-details")
