@@ -87,8 +87,8 @@ def compare_with_source(
         blame, reason = "unknown", f"transformers cannot read this GGUF for a second opinion. {_WHAT_SETTLES_IT}"
     message = (
         f"The {baseline.variant} file in llama.cpp does not predict as the source does in transformers: KL divergence "
-        f"{fidelity.kld:.4f} (limit {limit:.3g}), the same top token at {fidelity.top_token_agreement:.1%} of positions, "
-        f"perplexity {fidelity.perplexity:,.2f} against {own.perplexity:,.2f}. {reason}"
+        f"{fidelity.kld:.4f} (limit {limit:.3g}), the same top token at {fidelity.top_token_agreement:.1%} of "
+        f"positions, perplexity {fidelity.perplexity:,.2f} against {own.perplexity:,.2f}. {reason}"
     )
     return replace(_failed(message, blame), fidelity=fidelity)
 
