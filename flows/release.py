@@ -4,12 +4,12 @@ from contextlib import nullcontext
 
 from prefect import flow
 
-from quantship.flows import variants
+from quantship.flows import standing, variants
 from quantship.flows.serving import Serving
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.release import Release, ReleaseFailedError
+from quantship.recipe.gate import Depth
 from quantship.recipe.load import DEFAULT_RECIPE
-from quantship.recipe.model import Depth
 from quantship.tasks import gguf, prepare, results
 from quantship.variant.names import BASELINE
 
@@ -35,11 +35,12 @@ def release(
         corpus = prepare.corpus(build, checkpoint)
 
     serving, selection = Serving(build, checkpoint, corpus), build.request.variants
-    variants.baseline(serving, first)
-    if bf16 and selection.gguf_types and serving.baselines["llama.cpp"]:
+    reference = variants.baseline(serving, first)
+    if reference and selection.gguf_types and serving.baselines["llama.cpp"]:
         with results.sparing_the_others(imatrix):
-            imatrix.file = gguf.imatrix(build, bf16, corpus)
+            imatrix.file = gguf.imatrix(build, reference, corpus)
     others = [variants.variant(serving, name, first, bf16, imatrix) for name in selection.quants]
+    standing.judge(serving, others)
 
     result = results.record(build, results.assemble(build, checkpoint, corpus, imatrix.file, [first, *others]))
     if result.exit_status:

@@ -7,9 +7,11 @@ from quantship.corpus.text import Corpus
 from quantship.engine.llama_server import LlamaServer
 from quantship.engine.server import Server
 from quantship.engine.vllm_server import VllmServer
-from quantship.gate.gate import Baseline
+from quantship.gate.gate import Gate
 from quantship.gate.lineup import Lineup, Scope
+from quantship.gate.trial import Baseline, Origin
 from quantship.manifest.outcome import Outcome
+from quantship.manifest.previous import History
 from quantship.manifest.run import Run
 from quantship.profile.profile import EngineName, Profile
 from quantship.source.checkpoint import Checkpoint
@@ -28,6 +30,9 @@ class Serving:
         self.checkpoint = checkpoint
         self.corpus = corpus
         self.baselines: dict[EngineName, dict[tuple[str, ...], Baseline]] = {"llama.cpp": {}, "vllm": {}}
+        origin = Origin(checkpoint, build.with_transformers, build.recipe.source.allow_code)
+        self.gate = Gate(build.store, build.recipe.gate, origin)
+        self.history = History(build.store.home, checkpoint, corpus.evaluation, build.recipe.gate)
 
     def in_llama_cpp(
         self, outcome: Outcome, artifact: Artifact, limit_bits: float | None = None, scope: Scope | None = None
@@ -52,7 +57,7 @@ class Serving:
         lineup = Lineup(outcome.name, request.engines.target, build.recipe.serve.vllm, scope, limit_bits)
         self._serve(outcome, lineup, "vllm", build.vllm.version, server)
 
-    def _nearest_baseline(self, engine: EngineName, profile: Profile) -> Baseline:
+    def nearest_baseline(self, engine: EngineName, profile: Profile) -> Baseline:
         if baselines := self.baselines[engine]:
             return baselines.get(profile.features) or next(iter(baselines.values()))
         # A source that is too large for vLLM has answered in llama.cpp. Its logits there are on another scale.
@@ -76,11 +81,12 @@ class Serving:
                 trial = lineup.trial(server(profile, run.draft), lambda plain: server(plain, None))
                 with trial.server.in_use():
                     if outcome.name == BASELINE and not profile.speculative:
-                        run.report, baseline = measure.gate_baseline(build, trial, self.corpus)
+                        run.report, baseline = measure.gate_baseline(self.gate, trial, self.corpus, self.history)
                         baselines |= {profile.features: baseline} if baseline else {}
                     else:
-                        run.report = measure.gate(build, trial, self._nearest_baseline(engine, profile))
-                    if run.passed and build.recipe.gate.depth != "static":
+                        run.report = measure.gate(self.gate, trial, self.nearest_baseline(engine, profile))
+                    is_stand_in = outcome.name == BASELINE != trial.server.variant
+                    if run.passed and build.recipe.gate.depth != "static" and not is_stand_in:
                         run.speed = measure.benchmark(build, trial.server)
             if number == 0 and not run.passed:
                 break  # the other profiles would only fail the same way

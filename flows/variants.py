@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 
 from quantship.errors import QuantshipError, ToolError, UnsupportedError
 from quantship.flows.serving import Serving
-from quantship.gate.coverage import limit_bits
-from quantship.gate.report import NotRun
+from quantship.gate.blame import of_the_file
+from quantship.gate.coverage import STAND_IN, limit_bits
+from quantship.gate.report import NotRun, report_of
 from quantship.manifest.outcome import Outcome
 from quantship.profile.profile import EngineName
 from quantship.store.step import StoredFile
-from quantship.tasks import checkpoints, gguf, results
+from quantship.target.machine import this_machine
+from quantship.tasks import checkpoints, gguf, measure, results
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.modelopt.contents import read_export_contents
 from quantship.variant.modelopt.export import Export
@@ -23,14 +25,35 @@ class Imatrix:
     error: QuantshipError | None = None
 
 
-def baseline(serving: Serving, outcome: Outcome) -> None:
-    build = serving.build
+def baseline(serving: Serving, outcome: Outcome) -> Artifact | None:
+    """Gives the file that llama.cpp runs as the source."""
+    build, reference = serving.build, None
     if isinstance(bf16 := outcome.artifact, Artifact):
         with results.sparing_the_others(outcome):
-            outcome.artifact = parts = gguf.split(build, bf16)
-            serving.in_llama_cpp(outcome, parts)
+            reference = _baseline_in_llama_cpp(serving, outcome, bf16)
     if build.request.engines.vllm_baseline and not build.vllm_failure:
         serving.in_vllm(outcome, serving.checkpoint)
+    if outcome.passed:
+        outcome.require(build.recipe, this_machine(), is_released=BASELINE in build.request.variants.names)
+    if outcome.blame == "source" or any(finding.check == "required" for finding in outcome.findings):
+        for baselines in serving.baselines.values():
+            baselines.clear()
+    return reference
+
+
+def _baseline_in_llama_cpp(serving: Serving, outcome: Outcome, bf16: Artifact) -> Artifact | None:
+    build, kind = serving.build, serving.build.recipe.gate.reference
+    outcome.artifact = parts = gguf.split(build, bf16)
+    if not _inspected(serving, outcome, parts, None):
+        return None
+    if kind == BASELINE:
+        serving.in_llama_cpp(outcome, parts)
+        return bf16
+    stand_in = gguf.quantize(build, bf16, kind, None)
+    outcome.findings.append(STAND_IN)
+    if _inspected(serving, outcome, stand_in, bf16):
+        serving.in_llama_cpp(outcome, stand_in)
+    return stand_in
 
 
 def variant(serving: Serving, name: str, first: Outcome, bf16: Artifact | None, imatrix: Imatrix) -> Outcome:
@@ -52,7 +75,8 @@ def variant(serving: Serving, name: str, first: Outcome, bf16: Artifact | None, 
             _repacked(serving, outcome, bf16)
         elif bf16:
             outcome.artifact = parts = gguf.split(build, gguf.quantize(build, bf16, name, imatrix.file))
-            serving.in_llama_cpp(outcome, parts)
+            if _inspected(serving, outcome, parts, bf16, imatrix.file):
+                serving.in_llama_cpp(outcome, parts)
     return outcome
 
 
@@ -85,10 +109,20 @@ def _repacked(serving: Serving, outcome: Outcome, bf16: Artifact) -> None:
     if _audited(serving, outcome, export):
         repack = replace(checkpoints.repack(build, export), projector=bf16.projector)
         outcome.artifact = parts = gguf.split(build, repack)
-        serving.in_llama_cpp(outcome, parts, limit_bits(read_export_contents(export).scheme, with_activations=False))
+        if _inspected(serving, outcome, parts, bf16):
+            bits = limit_bits(read_export_contents(export).scheme, with_activations=False)
+            serving.in_llama_cpp(outcome, parts, bits)
+
+
+def _inspected(
+    serving: Serving, outcome: Outcome, file: Artifact, bf16: Artifact | None, imatrix: StoredFile | None = None
+) -> bool:
+    outcome.add(measure.inspect(serving.build, file, serving.checkpoint, bf16, imatrix))
+    return not outcome.is_rejected
 
 
 def _audited(serving: Serving, outcome: Outcome, export: Export) -> bool:
     outcome.quantization = calibration_facts(export)
-    outcome.findings += checkpoints.audit(serving.build, export, serving.checkpoint)
+    report = report_of(checkpoints.audit(serving.build, export, serving.checkpoint))
+    outcome.add(of_the_file(report, None, is_ours=True, is_baseline=False, has_source=True))
     return not outcome.is_rejected

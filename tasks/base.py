@@ -7,7 +7,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
 
 from quantship.corpus.documents import Part
-from quantship.corpus.text import Documents
+from quantship.corpus.text import Documents, Toolchain
 from quantship.errors import QuantshipError, ServiceError
 from quantship.plan.request import Request
 from quantship.recipe.model import Recipe
@@ -51,6 +51,9 @@ class Build:
     @property
     def recipe(self) -> Recipe:
         return self.request.recipe
+
+    def with_transformers(self) -> Toolchain:
+        return self.llama if self.request.engines.llama_cpp else self.modelopt
 
     @cached_property
     def llama(self) -> LlamaCpp:

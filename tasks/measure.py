@@ -5,20 +5,39 @@ from prefect import task
 from quantship.benchmark import speed
 from quantship.corpus.text import Corpus
 from quantship.engine.server import Server
-from quantship.gate import gate as checks
-from quantship.gate.gate import Baseline, Trial
+from quantship.gate.files import inspect_gguf
+from quantship.gate.gate import Gate
+from quantship.gate.ladder import Rung, on_the_ladder
 from quantship.gate.report import GateReport
+from quantship.gate.trial import Baseline, Trial
+from quantship.manifest.previous import History
+from quantship.source.checkpoint import Checkpoint
+from quantship.store.step import StoredFile
 from quantship.tasks.base import OPTIONS, Build
+from quantship.variant.gguf.artifact import Artifact
+
+
+@task(task_run_name="inspect {file.variant}", **OPTIONS)
+def inspect(
+    build: Build, file: Artifact, checkpoint: Checkpoint, bf16: Artifact | None, imatrix: StoredFile | None = None
+) -> GateReport:
+    return inspect_gguf(build.store, build.llama, file, checkpoint, bf16, imatrix)
 
 
 @task(task_run_name="gate {trial.server.label}", **OPTIONS)
-def gate_baseline(build: Build, trial: Trial, corpus: Corpus) -> tuple[GateReport, Baseline | None]:
-    return checks.gate_baseline(build.store, trial, corpus.evaluation, build.recipe.gate)
+def gate_baseline(checks: Gate, trial: Trial, corpus: Corpus, history: History) -> tuple[GateReport, Baseline | None]:
+    earlier = history.of_the_source(trial.server.engine, trial.server.profile.name)
+    return checks.baseline(trial, corpus.evaluation, earlier)
 
 
 @task(task_run_name="gate {trial.server.label}", **OPTIONS)
-def gate(build: Build, trial: Trial, baseline: Baseline) -> GateReport:
-    return checks.gate_variant(build.store, trial, baseline, build.recipe.gate)
+def gate(checks: Gate, trial: Trial, baseline: Baseline) -> GateReport:
+    return checks.variant(trial, baseline)
+
+
+@task(task_run_name="ladder {file.variant}", **OPTIONS)
+def ladder(build: Build, report: GateReport, file: Artifact, rungs: list[Rung], baseline: Baseline) -> GateReport:
+    return on_the_ladder(build.store, report, file, rungs, baseline, build.recipe.gate)
 
 
 @task(task_run_name="benchmark {server.label}", **OPTIONS)

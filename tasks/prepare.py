@@ -10,7 +10,7 @@ from quantship.errors import LintError, ToolError
 from quantship.lint.release import lint_release
 from quantship.locations import home_folder
 from quantship.plan.request import Request, make_request
-from quantship.recipe.model import Depth
+from quantship.recipe.gate import Depth
 from quantship.source.checkpoint import Checkpoint, obtain
 from quantship.source.source import Source, resolve_source
 from quantship.store.store import Store
@@ -53,8 +53,7 @@ def download(build: Build, source: Source) -> Checkpoint:
 
 @task(**OPTIONS)
 def corpus(build: Build, checkpoint: Checkpoint) -> Corpus:
-    toolchain = build.llama if build.request.engines.llama_cpp else build.modelopt
-    return render_corpus(build.store, toolchain, checkpoint, build.recipe, build.documents)
+    return render_corpus(build.store, build.with_transformers(), checkpoint, build.recipe, build.documents)
 
 
 def _lint(build: Build) -> None:

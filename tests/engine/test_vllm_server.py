@@ -15,7 +15,8 @@ from quantship.errors import BadArtifactError, InputError, ToolError, Unsupporte
 from quantship.gate.answers import collect_answers
 from quantship.gate.load import check_load
 from quantship.profile.profile import Profile, Speculative
-from quantship.recipe.model import GateSettings, Recipe
+from quantship.recipe.gate import GateSettings
+from quantship.recipe.model import Recipe
 from quantship.recipe.vllm import VllmOrigin
 from quantship.source.checkpoint import obtain
 from quantship.source.source import resolve_source

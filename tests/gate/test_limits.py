@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from quantship.gate.limits import judge_fidelity, limits_for
 from quantship.gate.report import Fidelity
-from quantship.recipe.model import GateSettings
+from quantship.recipe.gate import GateSettings
 
 SOUND = Fidelity(
     method="llama-cpp-python",

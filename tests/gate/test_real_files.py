@@ -12,7 +12,7 @@ from quantship.corpus.documents import built_in_documents
 from quantship.engine.llama_server import LlamaServer
 from quantship.gate.fidelity import compute_reference, measure_fidelity
 from quantship.gate.gate import Trial, gate_baseline, gate_variant
-from quantship.recipe.model import GateSettings
+from quantship.recipe.gate import GateSettings
 from quantship.store.store import Store
 from tests.support.files import as_artifact, change_tensors, shuffle_rows
 

@@ -27,6 +27,10 @@ Quants = Annotated[
     list[str] | None,
     typer.Option("--quant", metavar="TYPE", help="NVFP4, FP8 or a type of llama.cpp. Repeat for more."),
 ]
+Depth = Annotated[
+    Literal["static", "quick", "standard", "soak"] | None,
+    typer.Option(help="How far the gate goes. `static` only checks and loads the files; the default is `standard`."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
 
 
@@ -57,10 +61,7 @@ def release(
         str | None,
         typer.Option(metavar="FILE", help="Your own text, JSONL or Parquet file, or hf://datasets/owner/name."),
     ] = None,
-    depth: Annotated[
-        Literal["static", "standard"] | None,
-        typer.Option(help="`static` only checks the files and loads them: for tiny random models."),
-    ] = None,
+    depth: Depth = None,
     as_json: AsJson = False,
 ) -> None:
     """Quantize, gate and benchmark a checkpoint, and leave the release in a folder."""
@@ -78,6 +79,40 @@ def plan(source: Source, recipe: Recipe = "default", quants: Quants = None, as_j
         from quantship.cli.plan import run
 
         run(source, recipe, quants, as_json)
+
+
+@app.command()
+def check(
+    artifact: Annotated[Path | None, typer.Argument(help="Anyone's GGUF file, or NVFP4 or FP8 folder.")] = None,
+    source: Annotated[
+        str | None, typer.Option("--source", metavar="SOURCE", help="The Hub repo or folder that it was made from.")
+    ] = None,
+    endpoint: Annotated[str | None, typer.Option(metavar="URL", help="A running OpenAI-compatible server.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Where the endpoint serves several.")] = None,
+    transcripts: Annotated[Path | None, typer.Option(metavar="FILE", help="Saved outputs, as JSONL.")] = None,
+    depth: Depth = None,
+    probes: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Your own probes, in YAML.")] = None,
+    recipe: Recipe = "default",
+    profile: Annotated[str | None, typer.Option(metavar="NAME", help="Another of the recipe's profiles.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Put a file, a running server or saved transcripts to the gate."""
+    with _errors_rendered(as_json, {"verdict": "fail", "blame": None, "findings": []}):
+        from quantship.cli.check import run
+
+        status = run(
+            artifact,
+            endpoint,
+            transcripts,
+            source=source,
+            model=model,
+            recipe=recipe,
+            profile=profile,
+            depth=depth,
+            probes=probes or (),
+            as_json=as_json,
+        )
+    raise typer.Exit(status)
 
 
 @app.command()

@@ -9,7 +9,7 @@ from quantship.errors import ExitStatus
 from quantship.locations import home_folder
 from quantship.manifest.release import ReleaseFailedError
 from quantship.plan.request import make_request
-from quantship.recipe.model import Depth
+from quantship.recipe.gate import Depth
 
 
 def run(

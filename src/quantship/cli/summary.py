@@ -1,10 +1,15 @@
 """The table that closes a release."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from quantship.cli.terminal import format_bytes, make_console
+from quantship.cli.terminal import format_bytes, make_console, print_finding
+from quantship.gate.report import Finding
 from quantship.manifest.model import RunEntry, VariantEntry
 from quantship.manifest.release import Release
 from quantship.recipe.serve import DEFAULT_PROFILE
@@ -38,11 +43,7 @@ def print_summary(release: Release, *, stderr: bool) -> None:
     console.print()
     for name, kernels in dict.fromkeys((name, run.kernels) for name, run in runs if run.kernels):
         console.print(f"{name} kernels in vLLM: {', '.join(kernels)}")
-    for variant in manifest.variants:
-        for finding in variant.findings:
-            if finding.severity != "info":
-                style = "red" if finding.severity == "error" else "yellow"
-                console.print(Text.assemble((f"{variant.name} {finding.severity}: ", style), finding.message))
+    _print_findings(console, manifest.variants)
     for skipped in manifest.skipped:
         console.print(Text.assemble((f"{skipped.name} skipped: ", "yellow"), skipped.reason))
     if manifest.targets_not_measured:
@@ -55,6 +56,19 @@ def print_summary(release: Release, *, stderr: bool) -> None:
         console.print(str(folder), style="bold")
     if release.mlflow_run_id:
         console.print("Compare the variants in MLflow: quantship ui", style="dim")
+
+
+def _print_findings(console: Console, variants: Sequence[VariantEntry]) -> None:
+    """What several variants share is said once."""
+    names: dict[Finding, list[str]] = defaultdict(list)
+    for variant in variants:
+        for finding in (finding for finding in variant.findings if finding.severity != "info"):
+            names[finding].append(variant.name)
+    for finding, shared_by in names.items():
+        print_finding(console, ", ".join(shared_by), finding)
+    for variant in (variant for variant in variants if variant.blame):
+        why = " ".join(finding.message for finding in variant.findings if finding.check == "blame")
+        console.print(Text.assemble((f"{variant.name} blame: {variant.blame}", "bold red"), f". {why}" if why else ""))
 
 
 def _figures(result: VariantEntry | RunEntry) -> list[str | Text]:

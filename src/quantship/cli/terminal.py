@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.live import Live
@@ -14,6 +15,9 @@ from rich.text import Text
 from quantship import progress
 from quantship.errors import QuantshipError
 from quantship.progress import Activity
+
+if TYPE_CHECKING:
+    from quantship.gate.report import Finding
 
 _HEARTBEAT_SECONDS = 30
 
@@ -32,6 +36,11 @@ def print_error(error: QuantshipError, subject: str = "Error") -> None:
     for line in error.output.splitlines():
         console.print(Text.from_ansi(f"  | {line}", style="dim"))
     console.print(error.next_step)
+
+
+def print_finding(console: Console, subject: str, finding: "Finding") -> None:
+    style = {"error": "red", "warning": "yellow", "info": "dim"}[finding.severity]
+    console.print(Text.assemble((f"{subject} {finding.severity}: ", style), finding.message))
 
 
 def format_bytes(size: float) -> str:

@@ -1,175 +1,138 @@
-"""The gate on one variant, engine and profile. It stops at a file that is broken, unloadable or unscorable."""
-
-from dataclasses import dataclass
+"""The gate on one variant, engine and profile. It stops at a file that cannot be loaded, is not the source's in its
+tokens or template, or cannot be scored. The caller holds the server in use."""
 
 from quantship.corpus.text import Text
 from quantship.engine.llama_server import LlamaServer
-from quantship.engine.server import Server
+from quantship.engine.server import EngineCrashError
 from quantship.errors import BadArtifactError
-from quantship.gate import fidelity as logits
-from quantship.gate import prompt_logprobs
-from quantship.gate.answers import collect_answers
-from quantship.gate.behaviour import judge_answers
-from quantship.gate.fidelity import Reference
-from quantship.gate.limits import judge_fidelity, limits_for
+from quantship.gate import blame, scoring
+from quantship.gate.behaviour.examine import Subject, examine, role_of
+from quantship.gate.behaviour.talk import needs_of
 from quantship.gate.load import check_load
-from quantship.gate.report import Answer, Fidelity, Finding, GateReport, NotRun
+from quantship.gate.regression import Earlier, source_regression
+from quantship.gate.report import Finding, GateReport, Notes, NotRun, not_run, report_of
+from quantship.gate.source.expected import describe_source
+from quantship.gate.source.logits import compare_with_source
+from quantship.gate.source.parity import check_parity
 from quantship.gate.speculation import collect_greedy, judge_speculation
-from quantship.recipe.model import GateSettings, Limits
+from quantship.gate.trial import Baseline, Origin, Trial
+from quantship.recipe.gate import BEHAVIOUR_CHECKS, GateSettings
 from quantship.store.store import Store
-from quantship.variant.gguf.artifact import read_contents
-from quantship.variant.gguf.quantize import quantize_ends
 
-_CHECKS = ("file", "load", "fidelity", "answers")
-_SOURCE_NOT_COMPARED = NotRun(
-    check="source", reason="The baseline is the reference; it was not compared with the source in transformers."
-)
-_STATIC = tuple(NotRun(check=name, reason="The depth is static.") for name in ("fidelity", "answers"))
-_NO_BASELINE = NotRun(
-    check="fidelity in vLLM", reason="vLLM did not serve the source. The answers were held against llama.cpp's."
-)
-_PROFILE_NOT_SCORED = NotRun(check="profile fidelity", reason="The file was scored without the profile's flags.")
+AFTER_LOAD = ("fidelity", "ladder", "regression", *BEHAVIOUR_CHECKS, "rates")
+_STATIC = "The depth is static."
+_EARLIER_FAILURE = "An earlier check failed."
+_TEMPLATE_FLAGS = ("--chat-template", "--chat-template-file", "--no-jinja", "--tokenizer-mode")
 
 
-@dataclass(frozen=True)
-class Trial:
-    """What is put to the gate."""
+class Gate:
+    def __init__(self, store: Store, settings: GateSettings, origin: Origin | None) -> None:
+        self.store = store
+        self.settings = settings
+        self.origin = origin
 
-    variant: str
-    """The repack stands for NVFP4, so this is not always the server's."""
-    server: Server
-    limit_bits: float | None = None
-    """The row of the limits, where the file's own bits per weight are no guide."""
-    plain: Server | None = None
-    """For a speculative profile: the same without speculation."""
-    is_plain_of_another: bool = False
-    """Its greedy answers are taken while it is up, to spare a start."""
+    def load(self, trial: Trial, *, is_baseline: bool = False) -> GateReport:
+        """Starts the engine, and holds its tokens and its rendering of conversations against the source's."""
+        store, server, origin = self.store, trial.server, self.origin
+        try:
+            server.traits()
+            expected = origin and describe_source(store, origin.toolchain(), origin.checkpoint, origin.allow_code)
+            kernels = check_load(store, server, self.settings)
+            notes = check_parity(store, server, needs_of(server, self.settings), expected)
+        except (BadArtifactError, EngineCrashError) as error:
+            notes, kernels = [_as_finding(error)], ()
+        if any(server.profile.value_of(flag) is not None for flag in _TEMPLATE_FLAGS):
+            notes = [_as_chosen(note) for note in notes]
+        report = report_of(notes, kernels=kernels)
+        if report.passed:
+            return report
+        report = blame.of_loading(report, trial, is_baseline=is_baseline, has_source=origin is not None)
+        return report.adding(not_run(AFTER_LOAD, _EARLIER_FAILURE))
 
+    def baseline(self, trial: Trial, text: Text, earlier: Earlier | None = None) -> tuple[GateReport, Baseline | None]:
+        """A baseline that fails is nothing to compare with."""
+        subject, report = Subject(self.store, trial.server, self.settings), self.load(trial, is_baseline=True)
+        if not report.passed:
+            return report, None
+        if self.settings.depth == "static":
+            return report.adding(not_run(("source", *AFTER_LOAD), _STATIC)), Baseline(subject)
+        assert self.origin
+        try:
+            reference = scoring.compute_reference(self.store, trial.server, text)
+            report = self._against_the_source(report, trial, reference).adding([], fidelity=reference.fidelity)
+            if not report.passed:
+                return report.adding(not_run(BEHAVIOUR_CHECKS, _EARLIER_FAILURE)), None
+            report = self._with_behaviour(report, trial, subject, None, is_baseline=True)
+        except (BadArtifactError, EngineCrashError) as error:
+            report = report.adding([_as_finding(error), *not_run(BEHAVIOUR_CHECKS, _EARLIER_FAILURE)])
+        if not report.passed:
+            return blame.of_the_baseline(report, trial, subject, self.origin), None
+        report = report.adding(source_regression(subject, reference.fidelity, earlier))
+        return report, Baseline(subject, reference) if report.passed else None
 
-@dataclass(frozen=True)
-class Baseline:
-    """What the quants are held against."""
-
-    server: Server
-    answers: tuple[Answer, ...] = ()
-    reference: Reference | None = None
-
-
-def gate_baseline(store: Store, trial: Trial, text: Text, settings: GateSettings) -> tuple[GateReport, Baseline | None]:
-    """A baseline that fails is nothing to compare with."""
-    server = trial.server
-    try:
+    def variant(self, trial: Trial, baseline: Baseline | None) -> GateReport:
+        store, server, settings = self.store, trial.server, self.settings
+        subject, source = Subject(store, server, settings), baseline and baseline.subject
+        report = self.load(trial)
+        if not report.passed:
+            return report
         if settings.depth == "static":
-            return GateReport(findings=(), not_run=_STATIC, kernels=check_load(store, server, settings)), Baseline(
-                server
-            )
-        answers, kernels = _talk(store, trial, settings)
-        if isinstance(server, LlamaServer):
-            reference = logits.compute_reference(store, server.llama, server.artifact, text)
+            return report.adding(not_run(AFTER_LOAD, _STATIC))
+        try:
+            if not trial.plain:
+                scored = scoring.score(store, trial, baseline, settings)
+                report = report.adding(scored.notes, fidelity=scored.fidelity, limits=scored.limits)
+            report = self._with_behaviour(report, trial, subject, source)
+            if trial.plain and report.passed:
+                report = report.adding(self._speculation(trial))
+        except (BadArtifactError, EngineCrashError) as error:
+            report = report.adding([_as_finding(error), *not_run(AFTER_LOAD, _EARLIER_FAILURE)])
+        return report if report.passed else blame.of_a_variant(report, trial, subject, source)
+
+    def _against_the_source(self, report: GateReport, trial: Trial, reference: scoring.Reference) -> GateReport:
+        server, settings, origin = trial.server, self.settings, self.origin
+        if not isinstance(server, LlamaServer) or not origin:
+            reason = "vLLM serves the source itself, with no conversion in between."
+        elif not settings.transformers:
+            reason = "The recipe skips the run in transformers, so a converter's bug in the weights can pass."
+        elif not settings.reaches("standard"):
+            reason = f"The {settings.depth} depth does not run the source in transformers."
         else:
-            reference = prompt_logprobs.compute_reference(store, server, text)
-    except BadArtifactError as error:
-        return stopped_by(error), None
-    report = GateReport(
-        findings=tuple(judge_answers(answers, None)),
-        not_run=(_SOURCE_NOT_COMPARED,),
-        answers=answers,
-        fidelity=reference.fidelity,
-        kernels=kernels,
-    )
-    return report, Baseline(server, answers, reference) if report.passed else None
-
-
-def gate_variant(store: Store, trial: Trial, baseline: Baseline, settings: GateSettings) -> GateReport:
-    server = trial.server
-    fidelity, limits, not_run = None, None, []
-    findings: list[Finding] = []
-    try:
-        if settings.depth == "static":
-            return GateReport(findings=(), not_run=_STATIC, kernels=check_load(store, server, settings))
-        if trial.plain:
-            with trial.plain.in_use():
-                plain = collect_greedy(store, trial.plain, settings)
-        answers, kernels = _talk(store, trial, settings)
-        if trial.plain and (mode := server.profile.speculative):
-            findings += judge_speculation(collect_greedy(store, server, settings), plain, "ngram" in mode.method)
-        elif baseline.reference:
-            fidelity = _measure(store, server, baseline.reference)
-            limits, findings = _judge(store, trial, fidelity, baseline, settings)
-            if isinstance(server, LlamaServer) and server.profile.inputs():
-                not_run.append(_PROFILE_NOT_SCORED)
-        else:
-            not_run.append(_NO_BASELINE)
-    except BadArtifactError as error:
-        return stopped_by(error)
-    return GateReport(
-        findings=(*judge_answers(answers, baseline.answers), *findings),
-        not_run=tuple(not_run),
-        answers=answers,
-        fidelity=fidelity,
-        limits=limits,
-        kernels=kernels,
-    )
-
-
-def stopped_by(error: BadArtifactError) -> GateReport:
-    later = _CHECKS[_CHECKS.index(error.check) + 1 :]
-    return GateReport(
-        findings=(Finding(check=error.check, severity="error", message=error.message),),
-        not_run=tuple(NotRun(check=name, reason=f"The {error.check} check failed.") for name in later),
-    )
-
-
-def _talk(store: Store, trial: Trial, settings: GateSettings) -> tuple[tuple[Answer, ...], tuple[str, ...]]:
-    """The answers, and the kernels that gave them. llama.cpp names none, and so is spared a start."""
-    server = trial.server
-    kernels = () if isinstance(server, LlamaServer) else check_load(store, server, settings)
-    answers = collect_answers(store, server, settings)
-    if trial.is_plain_of_another and not any(answer.error for answer in answers):
-        collect_greedy(store, server, settings)
-    return answers, kernels
-
-
-def _measure(store: Store, server: Server, reference: Reference) -> Fidelity:
-    if isinstance(server, LlamaServer):
-        return logits.measure_fidelity(store, server.llama, server.artifact, reference)
-    return prompt_logprobs.measure_fidelity(store, server, reference)
-
-
-def _judge(
-    store: Store, trial: Trial, fidelity: Fidelity, baseline: Baseline, settings: GateSettings
-) -> tuple[Limits, list[Finding]]:
-    server, variant = trial.server, trial.variant
-    if trial.limit_bits or not isinstance(server, LlamaServer):
-        limits = limits_for(variant, trial.limit_bits or 16, settings)
-        return limits, list(judge_fidelity(fidelity, limits))
-    contents = read_contents(server.artifact)
-    bits, findings = contents.layer_bits_per_weight, []
-    limits = limits_for(variant, bits, settings)
-    # The control costs a file and a measurement, so it is made only where it could change the verdict.
-    is_in_doubt = any(judge_fidelity(fidelity, limits)) and not any(
-        judge_fidelity(fidelity, limits_for(variant, 0, settings))
-    )
-    if is_in_doubt and (control := _measure_control(store, contents.embedding_type, contents.output_type, baseline)):
-        limits = limits_for(variant, bits, settings, control)
-        if not any(judge_fidelity(fidelity, limits)):
-            message = (
-                f"Its embedding and output tensor ({contents.output_type}) alone cause a KL divergence of "
-                f"{control.kld:.3f}, which the limits allow for. For a better file, set gguf.output_type to BF16."
+            comparison = compare_with_source(
+                self.store,
+                server.llama,
+                origin.checkpoint,
+                server.artifact,
+                reference.text,
+                reference,
+                origin.allow_code,
             )
-            findings.append(Finding(check="output_tensor", severity="warning", message=message))
-    return limits, [*findings, *judge_fidelity(fidelity, limits)]
+            return report.adding(comparison.notes, source_fidelity=comparison.fidelity)
+        return report.adding([NotRun(check="source", reason=reason)])
+
+    def _with_behaviour(
+        self, report: GateReport, trial: Trial, subject: Subject, source: Subject | None, *, is_baseline: bool = False
+    ) -> GateReport:
+        role = "source" if is_baseline else role_of(subject, source)
+        found = examine(subject, source, role, is_open=report.passed)
+        if trial.is_plain_of_another and found.passed:
+            collect_greedy(self.store, trial.server, self.settings)
+        return report.adding(found.notes, transcripts=found.transcripts, rates=found.rates)
+
+    def _speculation(self, trial: Trial) -> Notes:
+        assert trial.plain and (mode := trial.server.profile.speculative)
+        speculative = collect_greedy(self.store, trial.server, self.settings)
+        with trial.plain.in_place_of(trial.server):
+            plain = collect_greedy(self.store, trial.plain, self.settings)
+        return list(judge_speculation(speculative, plain, "ngram" in mode.method))
 
 
-def _measure_control(store: Store, embedding: str | None, output: str | None, baseline: Baseline) -> Fidelity | None:
-    """Made afresh from the baseline, so that no damage to the file under test can excuse itself."""
-    server = baseline.server
-    assert isinstance(server, LlamaServer) and baseline.reference
-    # A fork's own types have no name here.
-    if not (embedding and output and embedding.isidentifier() and output.isidentifier()):
-        return None
-    try:
-        control = quantize_ends(store, server.llama, server.artifact, embedding, output)
-        return logits.measure_fidelity(store, server.llama, control, baseline.reference)
-    except BadArtifactError:
-        return None
+def _as_finding(error: BadArtifactError | EngineCrashError) -> Finding:
+    check = error.check if isinstance(error, BadArtifactError) else "crash"
+    return Finding(check=check, severity="error", message=error.message)
+
+
+def _as_chosen(note: Finding | NotRun) -> Finding | NotRun:
+    if isinstance(note, NotRun) or note.check != "chat_template" or note.severity != "error":
+        return note
+    return Finding(check=note.check, severity="warning", message=f"The profile sets a template. {note.message}")

@@ -8,7 +8,7 @@ import yaml
 
 from quantship.gate.report import Fidelity, Finding
 from quantship.locations import CONFIGS
-from quantship.recipe.model import GateSettings, Limits
+from quantship.recipe.gate import GateSettings, Limits
 from quantship.text_files import read_text
 
 
@@ -30,9 +30,12 @@ def limits_for(
             values[name] = min(allowed, widest[name])
         floor = "min_top_token_agreement"
         values[floor] = max(values[floor] * control.top_token_agreement, widest[floor])
-    for override in (settings.limits, settings.limits_by_variant.get(variant, Limits())):
-        values |= override.model_dump(exclude_none=True)
-    return Limits(**values)
+    return Limits(**values | overrides_for(variant, settings))
+
+
+def overrides_for(variant: str, settings: GateSettings) -> dict[str, float]:
+    own = settings.limits_by_variant.get(variant, Limits())
+    return settings.limits.model_dump(exclude_none=True) | own.model_dump(exclude_none=True)
 
 
 @functools.cache

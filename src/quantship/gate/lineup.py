@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from quantship.engine.server import Server
-from quantship.gate.gate import Trial
+from quantship.gate.trial import Trial
 from quantship.profile.profile import Profile, profiles_for, without_speculation
 from quantship.recipe.serve import EngineServing
 
@@ -32,6 +32,8 @@ class Lineup:
             self.limit_bits,
             plain=make_plain(plain[server.profile.name]) if server.profile.speculative else None,
             is_plain_of_another=server.profile in plain.values(),
+            # The others are tried only after the first has passed.
+            another_profile_passed=server.profile != self.profiles[0],
         )
 
     def _plain(self, speculative: Profile) -> Profile:

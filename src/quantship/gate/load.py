@@ -3,9 +3,9 @@
 import json
 
 from quantship.engine.server import Server
-from quantship.gate.answers import needs_of
+from quantship.gate.behaviour.talk import needs_of
 from quantship.process import Job
-from quantship.recipe.model import GateSettings
+from quantship.recipe.gate import GateSettings
 from quantship.store.store import Store
 
 

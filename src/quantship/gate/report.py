@@ -1,12 +1,15 @@
-"""What the gate says of one file."""
+"""What the gate says of one file, on one engine with one profile."""
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Any, Literal, get_args
 
 from quantship.frozen import Frozen
-from quantship.recipe.model import Limits
+from quantship.gate.transcript import Answer, Session
+from quantship.recipe.gate import Limits
 
 Verdict = Literal["pass", "fail"]
 Blame = Literal["source", "conversion", "quantization", "engine", "profile", "unknown"]
+"""In the order of the stages."""
 
 
 class Finding(Frozen):
@@ -15,7 +18,7 @@ class Finding(Frozen):
     """Only an error rejects the file."""
     message: str
     blame: Blame | None = None
-    """Where the check can tell by itself."""
+    """For an error: the first stage at which it appears."""
 
 
 class NotRun(Frozen):
@@ -25,16 +28,6 @@ class NotRun(Frozen):
 
 Notes = list[Finding | NotRun]
 """What a check gives."""
-
-
-class Answer(Frozen):
-    probe: str
-    prompt: str
-    text: str
-    """Reasoning and content together."""
-    tokens: int
-    finish_reason: str | None
-    error: str | None = None
 
 
 class Fidelity(Frozen):
@@ -56,14 +49,58 @@ class Fidelity(Frozen):
         return cls(method="reference", positions=positions, perplexity=perplexity, **itself)
 
 
+class Rate(Frozen):
+    """How many samples of one exercise show one kind of fault."""
+
+    check: str
+    exercise: str
+    failed: int
+    samples: int
+    interval: tuple[float, float]
+    """At 95%."""
+    source_failed: int | None = None
+    source_interval: tuple[float, float] | None = None
+
+
 class GateReport(Frozen):
     findings: tuple[Finding, ...]
     not_run: tuple[NotRun, ...] = ()
-    answers: tuple[Answer, ...] = ()
+    transcripts: tuple[Answer | Session, ...] = ()
+    rates: tuple[Rate, ...] = ()
     fidelity: Fidelity | None = None
+    source_fidelity: Fidelity | None = None
+    """The baseline's, against the source in transformers."""
     limits: Limits | None = None
     kernels: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
-        return not any(finding.severity == "error" for finding in self.findings)
+        return not errors_in(self.findings)
+
+    @property
+    def notes(self) -> Notes:
+        return [*self.findings, *self.not_run]
+
+    def adding(self, notes: Iterable[Finding | NotRun], **facts: Any) -> "GateReport":
+        every = list(dict.fromkeys((*self.notes, *notes)))
+        findings = tuple(note for note in every if isinstance(note, Finding))
+        not_run = tuple(note for note in every if isinstance(note, NotRun))
+        return self.model_copy(update={"findings": findings, "not_run": not_run, **facts})
+
+
+def report_of(notes: Iterable[Finding | NotRun], **facts: Any) -> GateReport:
+    return GateReport(findings=()).adding(notes, **facts)
+
+
+def errors_in(notes: Iterable[Finding | NotRun]) -> list[Finding]:
+    return [note for note in notes if isinstance(note, Finding) and note.severity == "error"]
+
+
+def not_run(checks: Iterable[str], reason: str) -> Notes:
+    return [NotRun(check=check, reason=reason) for check in checks]
+
+
+def first_stage(notes: Iterable[Finding | NotRun]) -> Blame | None:
+    """None where nothing failed."""
+    stages = [error.blame or "unknown" for error in errors_in(notes)]
+    return min(stages, key=get_args(Blame).index, default=None)

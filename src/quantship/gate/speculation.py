@@ -8,10 +8,11 @@ from quantship.engine.client import Client, RequestRefusedError
 from quantship.engine.server import Server
 from quantship.files import sha256_json
 from quantship.frozen import Frozen
-from quantship.gate.answers import Probe, chosen_probes, needs_of
+from quantship.gate.behaviour.probes import Probe, chosen_probes
+from quantship.gate.behaviour.talk import needs_of
 from quantship.gate.report import Finding
 from quantship.process import Job
-from quantship.recipe.model import GateSettings
+from quantship.recipe.gate import GateSettings
 from quantship.store.store import Store
 
 # Checking several tokens at once takes other kernels, whose rounding moves a log probability by about this much.
@@ -48,7 +49,7 @@ class Greedy(Frozen):
 
 def collect_greedy(store: Store, server: Server, settings: GateSettings) -> Greedy:
     """As raw completions, so that no parser stands between the tokens and the text."""
-    probes = [_ECHO, *(probe for probe in chosen_probes(settings) if not probe.temperature and not probe.image)]
+    probes = [_ECHO, *filter(_is_plain_and_greedy, chosen_probes(settings))]
     is_chat = server.traits().is_chat
     is_plain = server.profile.speculative is None
     request = {"max_tokens": settings.answer_tokens, "temperature": 0, "repetition_penalty": 1}
@@ -62,7 +63,7 @@ def collect_greedy(store: Store, server: Server, settings: GateSettings) -> Gree
             job.activity.total = len(rounds)
             try:
                 for probe in rounds:
-                    prompt = server.chat_tokens(client, probe.ask) if is_chat else probe.lead
+                    prompt = server.chat_tokens(client, probe.ask or "") if is_chat else probe.lead
                     responses.append(client.post("/v1/completions", request | {"prompt": prompt}))
                     job.activity.advance()
             except RequestRefusedError as error:
@@ -108,6 +109,10 @@ def judge_speculation(speculative: Greedy, plain: Greedy, needs_no_model: bool) 
     elif not speculative.accepted_tokens:
         message = f"The server drafted {speculative.drafted_tokens} tokens and accepted none, so it only costs time."
         yield Finding(check="speculation", severity="warning" if needs_no_model else "error", message=message)
+
+
+def _is_plain_and_greedy(probe: Probe) -> bool:
+    return bool(probe.ask and probe.lead) and not (probe.temperature or probe.image or probe.expect or probe.max_tokens)
 
 
 def _is_near_tie(expected: GreedyAnswer, found: str) -> bool:

@@ -6,9 +6,9 @@ from pydantic import JsonValue
 
 from quantship.benchmark.speed import Speed
 from quantship.frozen import Frozen
-from quantship.gate.report import Blame, Fidelity, Finding, NotRun, Verdict
+from quantship.gate.report import Blame, Fidelity, Finding, NotRun, Rate, Verdict
 from quantship.profile.profile import EngineName, Profile
-from quantship.recipe.model import Limits
+from quantship.recipe.gate import Limits
 from quantship.target.machine import Machine
 
 MANIFEST_NAME = "manifest.json"
@@ -51,13 +51,28 @@ class RunEntry(Frozen):
     draft: SourceEntry | None = None
     verdict: Verdict
     status: Literal["passed", "rejected", "error"]
+    blame: Blame | None = None
     findings: tuple[Finding, ...] = ()
     not_run: tuple[NotRun, ...] = ()
     kernels: tuple[str, ...] = ()
+    rates: tuple[Rate, ...] = ()
     fidelity: Fidelity | None = None
+    source_fidelity: Fidelity | None = None
+    """The baseline's, against the source in transformers."""
     limits: Limits | None = None
     speed: Speed | None = None
     transcripts: str | None = None
+
+
+class KnownIssue(Frozen):
+    """A way to serve a released variant that failed, and that the recipe does not require."""
+
+    engine: str
+    target: str
+    profile: str
+    check: str
+    message: str
+    blame: Blame | None
 
 
 class VariantEntry(Frozen):
@@ -70,6 +85,7 @@ class VariantEntry(Frozen):
     blame: Blame | None = None
     findings: tuple[Finding, ...] = ()
     not_run: tuple[NotRun, ...] = ()
+    known_issues: tuple[KnownIssue, ...] = ()
     released: bool = False
     clearance: Clearance | None = None
     """Where it may be published. None in a manifest from before this key."""

@@ -9,8 +9,9 @@ from pydantic import JsonValue
 
 from quantship.errors import BadArtifactError, QuantshipError, UnsupportedError
 from quantship.gate import coverage
-from quantship.gate.report import Blame, Finding, NotRun
-from quantship.manifest.model import Clearance, FileEntry, RunEntry, VariantEntry
+from quantship.gate.report import Blame, Finding, GateReport, NotRun, errors_in, first_stage
+from quantship.gate.required import unmet_checks, unmet_targets
+from quantship.manifest.model import Clearance, FileEntry, KnownIssue, RunEntry, VariantEntry
 from quantship.manifest.run import NOT_REACHED, NOT_TIMED, Run
 from quantship.profile.profile import EngineName
 from quantship.recipe.model import Recipe
@@ -25,6 +26,12 @@ _NOT_SCORED = Finding(
     check="coverage",
     severity="warning",
     message="No engine compared its logits with the source's, so it may not be public. Set vllm.baseline to always.",
+)
+_ENGINES_DISAGREE = Finding(
+    check="blame",
+    severity="info",
+    message="The weights pass in one engine and fail in the other. To tell quantized activations from a kernel's bug, "
+    "release it with modelopt.scheme W4A16, or on another version of vLLM.",
 )
 
 
@@ -79,6 +86,30 @@ class Outcome:
         error = self.error or next((run.error for run in self.runs[:1]), None)
         return error if isinstance(error, UnsupportedError) else None
 
+    @property
+    def blame(self) -> Blame | None:
+        reports = (run.report for run in self._required if run.report)
+        stage = first_stage([*self.findings, *(finding for report in reports for finding in report.findings)])
+        return "unknown" if stage == "quantization" and self._is_sound_in_another_engine else stage
+
+    def add(self, report: GateReport) -> None:
+        self.findings += report.findings
+        self.not_run += report.not_run
+
+    def require(self, recipe: Recipe, machine: Machine, *, is_released: bool = True) -> None:
+        """Of a baseline that is only a yardstick, nothing is required but that it is the source."""
+        checks = {check for check in recipe.gate.required_checks if is_released or check == "source"}
+        if self.name == BASELINE:
+            checks -= {"imatrix", "ladder"}
+        unrun = list(self.entry("", True, recipe, machine).not_run)
+        further = (run for run in self._required[1:] if run.engine == self.runs[0].engine)
+        unrun += (note for run in further if run.report for note in run.report.not_run)
+        self.findings += unmet_checks(unrun, checks)
+        if is_released:
+            self.findings += unmet_targets(
+                {run.target for run in self.runs if run.passed}, recipe.gate.required_targets
+            )
+
     def entry(self, folder: str, is_wanted: bool, recipe: Recipe, machine: Machine) -> VariantEntry:
         runs = tuple(run.entry() for run in self.runs)
         facts = self._file_facts()
@@ -87,6 +118,8 @@ class Outcome:
             notes.append(Finding(check="build", severity="error", message=cause))
         if self.name in CHECKPOINT_VARIANTS and self.passed:
             facts |= self._coverage(notes, recipe, machine)
+        if self.blame == "unknown" and self._is_sound_in_another_engine:
+            notes = [*(note for note in notes if note.check != "blame"), _ENGINES_DISAGREE]
         released = is_wanted and self.passed and self.artifact is not None
         scored = next((run for run in runs if run.fidelity), None)
         if self.passed and not scored and recipe.gate.depth != "static":
@@ -101,7 +134,8 @@ class Outcome:
             else "rejected"
             if self.is_rejected
             else "not built",
-            blame=self._blame(),
+            blame=self.blame,
+            known_issues=tuple(_known_issues(runs)),
             findings=tuple(note for note in notes if isinstance(note, Finding)),
             not_run=tuple(note for note in notes if isinstance(note, NotRun)),
             released=released,
@@ -123,16 +157,12 @@ class Outcome:
     def _vllm_run(self) -> Run | None:
         return next((run for run in self.runs if run.engine == "vllm"), None)
 
-    def _blame(self) -> Blame | None:
-        if not self.is_rejected:
-            return None
-        if any(finding.severity == "error" for finding in self.findings):
-            return "quantization"
+    @property
+    def _is_sound_in_another_engine(self) -> bool:
         passed_in = {run.engine for run in self.runs if run.passed}
-        if all(run.engine in passed_in for run in self._required if run.is_rejected):
-            return "profile"
-        # Where the baseline fails, the source, the converter and the engine are all in question.
-        return "unknown" if self.name == BASELINE or passed_in else "quantization"
+        return not errors_in(self.findings) and any(
+            run.is_rejected and passed_in - {run.engine} for run in self._required
+        )
 
     def _clearance(self, recipe: Recipe, is_scored: bool) -> Clearance:
         if recipe.gate.depth == "static":
@@ -171,7 +201,17 @@ def _notes_of(runs: tuple[RunEntry, ...]) -> Iterator[Finding | NotRun]:
     yield from runs[0].findings if runs else ()
     yield from runs[0].not_run if runs else (*NOT_REACHED.not_run, NOT_TIMED)
     for run in runs[1:]:
-        for finding in run.findings:
-            severity = "warning" if finding.severity == "error" and not run.profile.required else finding.severity
+        for finding in (finding for finding in run.findings if finding not in runs[0].findings):
             message = f"In {run.engine} with the profile {run.profile.name}: {finding.message}"
-            yield Finding(check=finding.check, severity=severity, message=message)
+            if run.profile.required:
+                yield finding.model_copy(update={"message": message})
+            elif finding.check != "blame":
+                severity = "warning" if finding.severity == "error" else finding.severity
+                yield Finding(check=finding.check, severity=severity, message=message)
+
+
+def _known_issues(runs: tuple[RunEntry, ...]) -> Iterator[KnownIssue]:
+    for run in (run for run in runs if not run.profile.required):
+        for error in errors_in(run.findings):
+            where = {"engine": run.engine, "target": run.target, "profile": run.profile.name}
+            yield KnownIssue(**where, check=error.check, message=error.message, blame=error.blame)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from quantship.benchmark.speed import Speed
 from quantship.engine.server import run_label
 from quantship.errors import QuantshipError
-from quantship.gate.report import Finding, GateReport, NotRun
+from quantship.gate.report import Finding, GateReport, NotRun, first_stage
 from quantship.manifest.model import FileEntry, RunEntry, SourceEntry
 from quantship.profile.profile import EngineName, Profile
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.hub import HubRepo
 
 NOT_REACHED = GateReport(findings=(), not_run=(NotRun(check="gate", reason="It was not reached."),))
-NOT_TIMED = NotRun(check="benchmark", reason="Only a file that passes every step at the standard depth is timed.")
+NOT_TIMED = NotRun(check="benchmark", reason="Only a file that has answered and passed is timed.")
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Run:
     @property
     def transcripts(self) -> str | None:
         name = run_label(self.variant, self.engine, self.profile.name).replace(" ", "-")
-        return f"transcripts/{name}.jsonl" if self.report and self.report.answers else None
+        return f"transcripts/{name}.jsonl" if self.report and self.report.transcripts else None
 
     def entry(self) -> RunEntry:
         report = self.report or NOT_REACHED
@@ -54,6 +54,9 @@ class Run:
             draft=source_entry(self.draft) if self.draft else None,
             verdict="pass" if self.passed else "fail",
             status="passed" if self.passed else "error" if self.error else "rejected",
+            blame=first_stage(report.findings),
+            rates=report.rates,
+            source_fidelity=report.source_fidelity,
             findings=(*report.findings, *crash),
             not_run=(*report.not_run, *(() if self.speed else (NOT_TIMED,))),
             kernels=report.kernels,

@@ -38,15 +38,17 @@ def choose_engines(recipe: Recipe, variants: Collection[str], source: Source, ma
             "The recipe says to use vLLM always, and its releases cannot serve without a GPU.",
             "Run on a machine with one, give a CPU build as vllm.command, or set vllm.use to auto.",
         )
-    fits = _fits(source, next(profiles_for(recipe.serve.vllm, BASELINE, target)), machine)
-    baseline = vllm and (settings.baseline == "always" or (settings.baseline == "auto" and fits))
+    profile = next(profiles_for(recipe.serve.vllm, BASELINE, target))
+    baseline = vllm and source_fits_vllm(recipe, source, profile, machine)
     has_ggufs = any(name != BASELINE and name not in checkpoints for name in variants)
     # Without a baseline in vLLM, fidelity comes from the repack.
     return Engines(target, has_ggufs or not checkpoints or not baseline, vllm, baseline)
 
 
-def _fits(source: Source, profile: Profile, machine: Machine) -> bool:
+def source_fits_vllm(recipe: Recipe, source: Source, profile: Profile, machine: Machine) -> bool:
     """vLLM takes one GPU, unless its flags say more."""
+    if recipe.vllm.baseline != "auto":
+        return recipe.vllm.baseline == "always"
     sizes = (profile.value_of(*flags) or "" for flags in _PARALLEL_FLAGS)
     gpus = machine.gpus[: math.prod(int(size) for size in sizes if size.isdigit())]
     memory = sum(gpu.memory_bytes or machine.memory_bytes for gpu in gpus) or machine.memory_bytes

@@ -7,12 +7,15 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from quantship.errors import InputError, QuantshipError
-from quantship.gate.answers import chosen_probes
+from quantship.gate.behaviour.probes import chosen_probes
 from quantship.gate.lineup import Scope, select_profiles
 from quantship.manifest.model import Skipped
+from quantship.manifest.previous import manifests_in
+from quantship.manifest.released import read_manifest
 from quantship.plan.engines import Engines, choose_engines
+from quantship.recipe.gate import Depth, GateSettings
 from quantship.recipe.load import DEFAULT_RECIPE, load_recipe
-from quantship.recipe.model import DATASET_PREFIX, Depth, Recipe
+from quantship.recipe.model import DATASET_PREFIX, Recipe
 from quantship.source.source import Source, resolve_source
 from quantship.source.tensors import read_shapes
 from quantship.target.machine import this_machine
@@ -68,7 +71,9 @@ class Request:
     def warnings(self) -> list[str]:
         exports = (name for name in self.variants.names if name in MODELOPT_VARIANTS)
         notes = (note for name in exports for note in modelopt_warnings(name, self.source, self.recipe, this_machine()))
-        return list(dict.fromkeys(notes))
+        absent = [target for target in self.recipe.gate.required_targets if target != self.engines.target]
+        unmet = [f"No variant can pass here: the recipe requires {', '.join(absent)}."] if absent else []
+        return [*dict.fromkeys(notes), *unmet]
 
     def draft_names(self) -> set[str]:
         engines, serve = self.engines, self.recipe.serve
@@ -96,12 +101,16 @@ def make_request(
     names = tuple(dict.fromkeys(map(canonical_name, settings.variants or load_recipe().variants or ())))
     known = None if settings.llama_cpp.is_fork else pinned_types()
     selection = Selection(names, are_defaults).narrowed_to(known, settings)
-    limits = {canonical_name(name): value for name, value in settings.gate.limits_by_variant.items()}
-    Selection(tuple(limits), are_defaults=False).narrowed_to(known, Recipe())
-    gate = settings.gate.model_copy(update={"limits_by_variant": limits, "depth": depth or settings.gate.depth})
+    gate = with_canonical_limits(settings.gate).model_copy(update={"depth": depth or settings.gate.depth})
+    Selection(tuple(gate.limits_by_variant), are_defaults=False).narrowed_to(known, Recipe())
     settings = settings.model_copy(update={"variants": names, "gate": gate})
     chosen_probes(gate)
     _require_files(settings)
+    if gate.reference != BASELINE and BASELINE in names:
+        raise InputError(
+            f"With gate.reference {gate.reference}, the {BASELINE} file is never loaded, and so cannot be released.",
+            f"Leave {BASELINE} out of the variants, or make it the reference.",
+        )
     _require_a_use_for_the_text(settings, names)
     resolved, machine = resolve_source(source, settings.source), this_machine()
     if resolved.is_local:
@@ -109,6 +118,11 @@ def make_request(
     exports = (name for name in selection.names if name in MODELOPT_VARIANTS)
     selection = selection.without({name: modelopt_obstacle(name, resolved, settings, machine) for name in exports})
     return Request(resolved, settings, selection, choose_engines(settings, selection.names, resolved, machine))
+
+
+def with_canonical_limits(gate: GateSettings) -> GateSettings:
+    limits = {canonical_name(name): value for name, value in gate.limits_by_variant.items()}
+    return gate.model_copy(update={"limits_by_variant": limits})
 
 
 def _with_options(recipe: Recipe, quants: Sequence[str] | None, calibration: str | None) -> Recipe:
@@ -144,5 +158,8 @@ def _require_files(recipe: Recipe) -> None:
             raise InputError(
                 f"The {purpose} {path} is not a file.", "Check the path. One in a recipe starts at the recipe's folder."
             )
+    if isinstance(recipe.gate.previous, Path):
+        for manifest in manifests_in(recipe.gate.previous):
+            read_manifest(manifest)
     if recipe.llama_cpp.path:
         require_checkout(recipe.llama_cpp.path)

@@ -7,6 +7,7 @@ from typing import Any
 
 from quantship.corpus.text import Corpus, Text
 from quantship.files import sha256_json
+from quantship.gate.transcript import as_lines
 from quantship.manifest.model import MANIFEST_NAME, FileEntry, Manifest, TextEntry, VariantEntry
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.release import Release
@@ -46,7 +47,7 @@ class _Folder:
     def add_transcripts(self, outcome: Outcome) -> None:
         for run in outcome.runs:
             if run.report and run.transcripts:
-                self.written[run.transcripts] = "".join(f"{a.model_dump_json()}\n" for a in run.report.answers).encode()
+                self.written[run.transcripts] = as_lines(run.report.transcripts)
 
     def add(self, outcome: Outcome, entry: VariantEntry) -> None:
         self.entries.append(entry)

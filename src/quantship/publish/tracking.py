@@ -73,7 +73,7 @@ def _finish_child(
 ) -> None:
     result, served = run or variant, run or next(iter(variant.runs), None)
     params = {**params, "variant": variant.name}
-    tags: dict[str, str] = {"verdict": result.verdict, "status": result.status, "blame": variant.blame or "none"}
+    tags: dict[str, str] = {"verdict": result.verdict, "status": result.status, "blame": result.blame or "none"}
     tags["clearance"] = variant.clearance or "none"
     if served:
         params |= {"engine": served.engine, "profile": served.profile.name, "target": served.target}

@@ -50,7 +50,7 @@ def _options_when_public(value: dict[str, JsonValue], _handler: object, info: Se
     return dict(json.loads(public_text(json.dumps(value)))) if is_public else value
 
 
-def _split_names(value: object) -> object:
+def split_names(value: object) -> object:
     names = as_list(value)
     if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
         return [part for name in names for part in name.replace(",", " ").split()]
@@ -86,9 +86,9 @@ Strings = Annotated[tuple[Annotated[str, Private], ...], BeforeValidator(as_list
 NameOrPath = Annotated[str, AfterValidator(_local_if_dotted), Private]
 """One that starts with . or ~ is a path, from the recipe's folder."""
 Packages = Annotated[tuple[NameOrPath, ...], BeforeValidator(as_list)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
+Names = Annotated[tuple[str, ...], BeforeValidator(split_names)]
 TargetName = Annotated[str, AfterValidator(_known_target)]
-TargetNames = Annotated[tuple[TargetName, ...], BeforeValidator(_split_names)]
+TargetNames = Annotated[tuple[TargetName, ...], BeforeValidator(split_names)]
 Word = Annotated[str, BeforeValidator(_as_word), Private]
 Options = Annotated[dict[str, JsonValue], WrapSerializer(_options_when_public, when_used="json")]
 Environment = dict[Annotated[str, AfterValidator(no_secret)], Word]

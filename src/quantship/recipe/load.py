@@ -59,7 +59,13 @@ def check_recipe(document: Document) -> tuple[Recipe | None, list[Problem]]:
 
 
 def read_document(name_or_file: str) -> Document:
-    path = _find(name_or_file)
+    document = read_yaml(_find(name_or_file))
+    if document.data is None:
+        raise InputError(f"The recipe {document.path} is empty.", "Write it, or use the default one.")
+    return document
+
+
+def read_yaml(path: Path) -> Document:
     text = read_text(path)
     try:
         lines = _key_lines(yaml.compose(text, yaml.SafeLoader), path)
@@ -69,8 +75,6 @@ def read_document(name_or_file: str) -> Document:
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or error
         raise InputError(f"{where}: not valid YAML: {problem}.", "Correct it; indent with spaces.") from error
-    if data is None:
-        raise InputError(f"The recipe {path} is empty.", "Write it, or use the default one.")
     return Document(path, text, data, lines)
 
 

@@ -16,12 +16,12 @@ from pydantic import (
 
 from quantship.frozen import Frozen
 from quantship.recipe.fields import LocalPath, Names, Packages, Private, Strings, TargetNames, beside_the_recipe, upper
+from quantship.recipe.gate import GateSettings
 from quantship.recipe.modelopt import ModelOptSettings
 from quantship.recipe.serve import ServeSettings
 from quantship.recipe.vllm import VllmSettings
 
 DATASET_PREFIX = "hf://datasets/"
-Depth = Literal["static", "standard"]
 
 
 class SourceSettings(Frozen):
@@ -72,26 +72,6 @@ class GgufSettings(Frozen):
         if value is None or isinstance(value, bool):
             return "compute" if value else "none"
         return value.lower() if isinstance(value, str) and value.lower() in ("compute", "none") else value
-
-
-class Limits(Frozen):
-    """Each limit that is left out follows the file's bits per weight."""
-
-    max_kld: PositiveFloat | None = None
-    max_kld_p99: PositiveFloat | None = None
-    min_top_token_agreement: Annotated[float, Field(ge=0, le=1)] | None = None
-    max_perplexity_ratio: Annotated[float, Field(ge=1)] | None = None
-
-
-class GateSettings(Frozen):
-    depth: Depth = "standard"
-    """`static` checks the files and loads them, and no more: for tiny random models."""
-    probes: Annotated[Names, Field(min_length=1)] | None = None
-    """Left out, all that ship."""
-    answer_tokens: PositiveInt = 128
-    limits: Limits = Limits()
-    limits_by_variant: dict[str, Limits] = Field(default_factory=dict)
-    """These win over `limits`, key by key."""
 
 
 class BenchmarkSettings(Frozen):

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +24,10 @@ class Step:
     model: str
     variant: str
     inputs: Mapping[str, object]
+
+    def detailed(self, detail: str) -> "Step":
+        """One of several of its kind on the same variant."""
+        return replace(self, variant=f"{self.variant} {detail}".strip())
 
     @property
     def title(self) -> str:

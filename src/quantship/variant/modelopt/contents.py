@@ -21,8 +21,8 @@ CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
 SCALES = ("weight_scale", "weight_scale_2", "input_scale", "k_scale", "v_scale")
-_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
-_SCHEMES = {"NVFP4": "W4A4", "W4A16_NVFP4": "W4A16", "FP8": "W8A8"}
+SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+SCHEMES = {"NVFP4": "W4A4", "W4A16_NVFP4": "W4A16", "FP8": "W8A8"}
 _TYPE_NAMES = {"U8": "NVFP4", "F8_E4M3": "FP8"}
 
 
@@ -141,7 +141,7 @@ def _read_weights(export: Export) -> dict[str, Tensor]:
     places = read_json(export, INDEX).get("weight_map") if INDEX in export.files else None
     # Such as mtp.safetensors, which an engine opens by its name, and which may repeat the embeddings.
     indexed = set(map(str, places.values())) if isinstance(places, dict) else set(files)
-    beside = [name for name in files if (name not in indexed or mtp_files([name])) and not _SHARD.fullmatch(name)]
+    beside = [name for name in files if (name not in indexed or mtp_files([name])) and not SHARD.fullmatch(name)]
     tensors = read_tensors(export.folder / name for name in files if name not in beside)
     if not tensors:
         raise BadArtifactError("file", "The checkpoint holds no tensors.")
@@ -170,8 +170,8 @@ def read_json(export: Export, name: str) -> dict[str, Any]:
 def _declaration(file: str, section: object) -> Declaration:
     fields = section if isinstance(section, dict) else {}
     algorithm = str(fields.get("quant_algo"))
-    if algorithm not in _SCHEMES:
-        raise BadArtifactError("file", f"{file} declares the quant_algo {algorithm}, not one of {', '.join(_SCHEMES)}.")
+    if algorithm not in SCHEMES:
+        raise BadArtifactError("file", f"{file} declares the quant_algo {algorithm}, not one of {', '.join(SCHEMES)}.")
     excluded = fields.get("ignore" if file == CONFIG and "ignore" in fields else "exclude_modules", [])
     if not isinstance(excluded, list):
         raise BadArtifactError("file", f"The exclude list in {file} is not a list.")
@@ -179,4 +179,4 @@ def _declaration(file: str, section: object) -> Declaration:
     if isinstance(kv_cache, dict):
         kv_cache = f"FP{kv_cache.get('num_bits')}"
     kv_cache = str(kv_cache).lower() if kv_cache else None
-    return Declaration(_SCHEMES[algorithm], kv_cache, frozenset(map(str, excluded)), fields)
+    return Declaration(SCHEMES[algorithm], kv_cache, frozenset(map(str, excluded)), fields)

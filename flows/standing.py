@@ -1,0 +1,44 @@
+"""What can be judged only when all variants are measured: each beside the others, the last release, and the recipe."""
+
+from quantship.flows.serving import Serving
+from quantship.gate.ladder import Rung
+from quantship.gate.regression import variant_regression
+from quantship.gate.report import NotRun
+from quantship.manifest.outcome import Outcome
+from quantship.target.machine import this_machine
+from quantship.tasks import measure, results
+from quantship.variant.gguf.artifact import Artifact, read_contents
+
+_NO_RUNG = NotRun(check="ladder", reason="Only llama.cpp's own types stand on the ladder.")
+
+
+def judge(serving: Serving, outcomes: list[Outcome]) -> None:
+    passed = [outcome for outcome in outcomes if outcome.passed]
+    stock = [outcome for outcome in passed if outcome.name in serving.build.request.variants.gguf_types]
+    rungs = list(filter(None, map(_rung, stock)))
+    for outcome in passed:
+        with results.sparing_the_others(outcome):
+            _judge(serving, outcome, rungs)
+            outcome.require(serving.build.recipe, this_machine())
+
+
+def _rung(outcome: Outcome) -> Rung | None:
+    report = outcome.runs[0].report
+    if not (isinstance(outcome.artifact, Artifact) and report and report.fidelity):
+        return None
+    return Rung(outcome.name, read_contents(outcome.artifact).layer_bits_per_weight, report.fidelity.kld)
+
+
+def _judge(serving: Serving, outcome: Outcome, rungs: list[Rung]) -> None:
+    build, hashes = serving.build, [file.sha256 for file in outcome.files.values()]
+    run = next((run for run in outcome.runs if run.report and run.report.fidelity), None)
+    if not (run and run.report and run.report.fidelity):
+        return
+    earlier = serving.history.of_a_variant(outcome.name, run.engine, run.profile.name, hashes)
+    report = run.report.adding(variant_regression(run.report.fidelity, earlier, build.recipe.gate.regression))
+    others = [rung for rung in rungs if rung.variant != outcome.name]
+    if isinstance(outcome.artifact, Artifact) and len(others) < len(rungs):
+        baseline = serving.nearest_baseline(run.engine, run.profile)
+        run.report = measure.ladder(build, report, outcome.artifact, others, baseline)
+    else:
+        run.report = report.adding([_NO_RUNG])

@@ -1,0 +1,58 @@
+"""The verdict of `quantship check`, and its record on disk."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+from quantship.files import sha256_json, write_atomically
+from quantship.frozen import Frozen
+from quantship.gate.report import Blame, Fidelity, Finding, GateReport, NotRun, Rate, Verdict, first_stage
+from quantship.gate.transcript import as_lines
+from quantship.manifest.model import FileEntry
+from quantship.recipe.gate import Depth, Limits
+
+
+class Checked(Frozen):
+    """What a verdict is for."""
+
+    name: str
+    files: tuple[FileEntry, ...] = ()
+    bits_per_weight: float | None = None
+    type_shares: dict[str, float] | None = None
+    depth: Depth | None = None
+    engine: str | None = None
+    target: str | None = None
+    profile: str | None = None
+
+
+class Result(Frozen):
+    schema_version: Literal[1] = 1
+    verdict: Verdict
+    blame: Blame | None
+    checked: Checked
+    findings: tuple[Finding, ...]
+    not_run: tuple[NotRun, ...]
+    rates: tuple[Rate, ...] = ()
+    fidelity: Fidelity | None = None
+    source_fidelity: Fidelity | None = None
+    limits: Limits | None = None
+    transcripts_path: Path | None = None
+
+
+def result_of(checked: Checked, report: GateReport, home: Path | None = None) -> Result:
+    """With a home, the transcripts are saved there."""
+    path = None
+    if home and report.transcripts:
+        lines = as_lines(report.transcripts).decode()
+        name = re.sub(r"[^\w.-]+", "-", checked.name)[-100:]
+        path = home / "checks" / f"{name}-{sha256_json(lines)[:12]}.jsonl"
+        write_atomically(path, lines)
+    order = ("error", "warning", "info")
+    return Result(
+        verdict="pass" if report.passed else "fail",
+        blame=first_stage(report.findings),
+        checked=checked,
+        findings=tuple(sorted(report.findings, key=lambda finding: order.index(finding.severity))),
+        transcripts_path=path,
+        **{name: getattr(report, name) for name in ("not_run", "rates", "fidelity", "source_fidelity", "limits")},
+    )

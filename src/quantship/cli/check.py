@@ -1,0 +1,89 @@
+"""`quantship check`."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.text import Text
+
+from quantship.check.result import Checked, Result, result_of
+from quantship.check.transcripts import check_transcripts, report_on
+from quantship.cli.terminal import make_console, print_finding, showing_progress
+from quantship.errors import ExitStatus, InputError
+from quantship.recipe.gate import Depth
+
+
+def run(
+    artifact: Path | None,
+    endpoint: str | None,
+    transcripts: Path | None,
+    *,
+    source: str | None,
+    model: str | None,
+    recipe: str,
+    profile: str | None,
+    depth: Depth | None,
+    probes: Sequence[Path],
+    as_json: bool,
+) -> ExitStatus:
+    _require_a_request(artifact, endpoint, transcripts, source=source, model=model, profile=profile, probes=probes)
+    further = {}
+    with showing_progress():
+        if transcripts:
+            lines = check_transcripts(transcripts.expanduser())
+            result = result_of(Checked(name=transcripts.name), report_on(lines))
+            further["transcripts"] = [line.model_dump(mode="json") for line in lines]
+        else:
+            from quantship.check.check import check_artifact, check_endpoint, make_checker
+
+            checker = make_checker(source, recipe, depth, probes, profile)
+            result = check_artifact(checker, artifact) if artifact else check_endpoint(checker, endpoint or "", model)
+    _print(result, stderr=as_json)
+    if as_json:
+        print(json.dumps(result.model_dump(mode="json") | further, indent=2))
+    return ExitStatus.PASSED if result.verdict == "pass" else ExitStatus.REJECTED
+
+
+def _require_a_request(
+    artifact: Path | None, endpoint: str | None, transcripts: Path | None, **options: object
+) -> None:
+    if sum(subject is not None for subject in (artifact, endpoint, transcripts)) != 1:
+        raise InputError(
+            "quantship check takes one thing to check.",
+            "Give a GGUF file or an NVFP4 folder, or --endpoint URL, or --transcripts FILE.",
+        )
+    useless = options if transcripts else ["model"] if artifact else ["profile"]
+    if given := [f"--{name}" for name in useless if options[name]]:
+        subject = "--transcripts" if transcripts else "a file or a folder" if artifact else "--endpoint"
+        raise InputError(f"{' and '.join(given)} cannot be used with {subject}.", "Leave it out.")
+
+
+def _print(result: Result, *, stderr: bool) -> None:
+    console, checked = make_console(stderr=stderr), result.checked
+    facts = [
+        f"{checked.bits_per_weight:.2f} bits per weight" if checked.bits_per_weight else None,
+        checked.engine and checked.target and f"{checked.engine} on {checked.target}",
+        checked.depth and f"{checked.depth} depth",
+    ]
+    console.print(Text.assemble((f"\n{checked.name}", "bold"), *(f", {fact}" for fact in facts if fact)))
+    if (fidelity := result.fidelity) and result.limits:
+        console.print(
+            f"KL divergence {fidelity.kld:.4f} ±{fidelity.kld_error:.4f} (limit {result.limits.max_kld:g}), "
+            f"the same top token at {fidelity.top_token_agreement:.1%}"
+        )
+    for finding in result.findings:
+        if finding.check != "blame":
+            print_finding(console, finding.check, finding)
+    by_reason = defaultdict(list)
+    for note in result.not_run:
+        by_reason[note.reason].append(note.check)
+    for reason, checks in by_reason.items():
+        console.print(f"Not run ({', '.join(checks)}): {reason}", style="dim")
+    if result.transcripts_path:
+        console.print(f"Transcripts: {result.transcripts_path}", style="dim")
+    if result.verdict == "pass":
+        console.print("pass", style="bold green")
+    else:
+        why = " ".join(finding.message for finding in result.findings if finding.check == "blame")
+        console.print(Text.assemble((f"fail, blame: {result.blame}", "bold red"), f". {why}" if why else ""))

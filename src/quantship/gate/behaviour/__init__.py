@@ -1,0 +1,1 @@
+"""What a served model says and does, beside what its source does."""

@@ -1,0 +1,143 @@
+"""Judges the samples of one exercise: beside the source's, or alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from quantship.gate.behaviour.exercises import Exercise
+from quantship.gate.behaviour.faults import PARTIAL, Sample, Samples
+from quantship.gate.behaviour.rates import interval, standing
+from quantship.gate.report import Finding, Rate
+
+Role = Literal["source", "file", "endpoint"]
+"""What is judged, where there is nothing to compare it with."""
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class _Kind:
+    verb: str
+    margin: float = 0.05
+    """How far a sound quant's rate may lie above its source's."""
+    most_alone: float = 0.5
+    """Above this share, no small model's habits explain it."""
+
+
+_NEVER_EXCUSED = {"answer": "failed", "garbage": "are garbage"}
+_KINDS = {
+    "flood": _Kind("are floods", margin=0, most_alone=0.25),
+    "empty": _Kind("are empty"),
+    "leak": _Kind("leak markers"),
+    "runaway": _Kind("go on into the user's turn"),
+    "loop": _Kind("loop"),
+    "reasoning": _Kind("never close their reasoning"),
+    "tool_loop": _Kind("repeat a tool call"),
+    "tool_call": _Kind("make a call that cannot be used"),
+    "stop": _Kind("do not stop", margin=0.25),
+    "known_answer": _Kind("are wrong", margin=0.3),
+    "recall": _Kind("miss a fact from the prompt", margin=0.4),
+    "far_recall": _Kind("miss a fact from far back in the prompt", margin=0.4),
+}
+_WRONG = PARTIAL - {"stop"}
+_HABITS = {"loop", "reasoning", "tool_loop", "tool_call"}
+_ENOUGH_SAMPLES = 12
+
+
+@dataclass
+class Judgement:
+    findings: list[Finding] = field(default_factory=list)
+    rates: list[Rate] = field(default_factory=list)
+    is_unclear: bool = False
+    """More samples could turn a warning into an error."""
+
+
+def judge(
+    exercise: Exercise, own: Samples, source: Samples | None, role: Role, is_chat: bool, other: str = "in the source"
+) -> Judgement:
+    result = Judgement()
+    for kind, verb in _NEVER_EXCUSED.items():
+        if failing := _failing(list(own.values()), kind):
+            result.findings.append(_finding(exercise, kind, "error", verb, failing, len(own)))
+            result.rates.append(_rate(exercise, kind, failing, len(own), None))
+    for kind, rule in _KINDS.items():
+        keys = [key for key, sample in own.items() if kind not in PARTIAL or kind in sample.exposed_to]
+        shared = [key for key in keys if key in source] if source else []
+        samples = [own[key] for key in shared or keys]
+        theirs = [source[key] for key in shared] if source else []
+        failing, their_failing = _failing(samples, kind), _failing(theirs, kind)
+        if failing or their_failing:
+            result.rates.append(_rate(exercise, kind, failing, len(samples), their_failing if theirs else None))
+        if not failing:
+            continue
+        if theirs:
+            excused = {(sample.probe.name, sample.number) for sample in their_failing}
+            failing.sort(key=lambda sample: (sample.probe.name, sample.number) in excused)
+            new = [sample for sample in failing if (sample.probe.name, sample.number) not in excused]
+            found = standing(len(failing), len(their_failing), len(samples), rule.margin)
+            if _needs_no_rate(kind, new, bool(their_failing), len(samples), is_chat):
+                found = "worse"
+            result.is_unclear |= found == "unclear"
+            severity: Severity = "error" if found == "worse" else "warning" if found == "unclear" else "info"
+            beside = f", against {len(their_failing)} {other} {_range(len(their_failing), len(theirs))}"
+            beside += ", which may be chance" if found == "unclear" else ""
+        else:
+            severity, beside = _alone(kind, failing, len(samples), role, is_chat), ""
+        verb = f"{rule.verb} {_range(len(failing), len(samples))}{beside}"
+        result.findings.append(_finding(exercise, kind, severity, verb, failing, len(samples)))
+    return result
+
+
+def _needs_no_rate(kind: str, new: Sequence[Sample], source_does_too: bool, samples: int, is_chat: bool) -> bool:
+    """`new` are those that fail where the source does not."""
+    if kind in _WRONG:
+        return any(_is_decisive(sample) for sample in new)
+    # A model that does this unquantized does it on other prompts after the slightest change. Base models all do.
+    if source_does_too or not is_chat:
+        return False
+    if kind == "flood":
+        return bool(new)
+    # One early stop can be the sampler's doing.
+    return kind in ("empty", "leak") and len(new) > max(1, samples // 16)
+
+
+def _alone(kind: str, failing: Sequence[Sample], samples: int, role: Role, is_chat: bool) -> Severity:
+    mild: Severity = "info" if role == "source" else "warning"
+    if kind in _WRONG:
+        return "error" if role != "source" and any(map(_is_decisive, failing)) else "info"
+    if role == "endpoint":
+        return "error" if kind != "stop" or len(failing) > samples / 2 else mild
+    if kind in _HABITS or kind == "stop":
+        is_beyond_habit = interval(len(failing), samples)[0] > _KINDS[kind].most_alone and samples >= _ENOUGH_SAMPLES
+        return "error" if role == "file" and is_chat and is_beyond_habit else mild
+    return "error" if len(failing) > _KINDS[kind].most_alone * samples and (is_chat or samples >= 16) else mild
+
+
+def _is_decisive(sample: Sample) -> bool:
+    return sample.probe.decisive and not sample.number
+
+
+def _failing(samples: Sequence[Sample], kind: str) -> list[Sample]:
+    return [sample for sample in samples if kind in sample.faults]
+
+
+def _range(failed: int, samples: int) -> str:
+    return "({:.0%} to {:.0%})".format(*interval(failed, samples))
+
+
+def _rate(
+    exercise: Exercise, kind: str, failing: Sequence[Sample], samples: int, theirs: Sequence[Sample] | None
+) -> Rate:
+    def rounded(failed: int) -> Iterator[float]:
+        return (round(end, 3) for end in interval(failed, samples))
+
+    source = {} if theirs is None else {"source_failed": len(theirs), "source_interval": tuple(rounded(len(theirs)))}
+    own = {"failed": len(failing), "samples": samples, "interval": tuple(rounded(len(failing)))}
+    return Rate.model_validate({"check": kind, "exercise": exercise.name, **own, **source})
+
+
+def _finding(
+    exercise: Exercise, kind: str, severity: Severity, verb: str, failing: Sequence[Sample], samples: int
+) -> Finding:
+    first = next((sample for sample in failing if kind in _WRONG and _is_decisive(sample)), failing[0])
+    message = f"{len(failing)} of {samples} {exercise.noun} {verb}. {first.probe.name}: {first.faults[kind]}"
+    return Finding(check=kind.removeprefix("far_"), severity=severity, message=message)

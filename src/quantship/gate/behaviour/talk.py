@@ -1,0 +1,128 @@
+"""What answers and sessions share: the server's set-up, one turn of talk, and the store."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from quantship.engine.client import Client
+from quantship.engine.endpoint import Endpoint
+from quantship.engine.reply import Reply
+from quantship.engine.server import EngineCrashError, Needs, Server, Traits
+from quantship.gate.behaviour.probes import Probe, chosen_probes
+from quantship.gate.transcript import Answer, Session
+from quantship.process import Job
+from quantship.recipe.gate import GateSettings
+from quantship.store.step import Step
+from quantship.store.store import Store
+
+Transcript = Answer | Session
+CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
+SLOTS = 4
+_LEAST_CONTEXT_TOKENS = 4096  # room for a long system prompt, or for a picture
+_TOOL_SESSION_TOKENS = 8192
+_TOO_LONG = re.compile(r"context|too (long|large)|max(imum)?.{0,20}(length|tokens)", re.IGNORECASE)
+_TRANSCRIPTS = TypeAdapter(tuple[Transcript, ...])
+_RESULT = "transcripts.json"
+
+
+class BrokeDownError(Exception):
+    """The server stalled or died. That may not happen again, so nothing of it is stored."""
+
+    def __init__(self, check: str, message: str, transcripts: Sequence[Transcript]) -> None:
+        super().__init__(message)
+        self.check = check
+        self.message = message
+        self.transcripts = transcripts
+
+
+class Talk:
+    """One step's requests."""
+
+    def __init__(self, client: Client, settings: GateSettings, context_tokens: int | None) -> None:
+        self.client = client
+        self.settings = settings
+        self.context_tokens = context_tokens
+        self.stall: str | None = None
+
+    def turn(self, route: str, request: dict[str, Any], max_tokens: int) -> Reply:
+        """Room for reasoning is given only where it is needed, since a looping answer would fill it too."""
+        reply = self.client.reply(route, request | {"max_tokens": max_tokens})
+        is_reasoning = reply.reasoning or (route == CHAT and "think>" in reply.content)
+        if reply.finish_reason == "length" and is_reasoning:
+            wanted = max_tokens + self.settings.reasoning_tokens
+            room = self.context_tokens - (reply.prompt_tokens or 0) - 1 if self.context_tokens else wanted
+            longer = self.client.reply(route, request | {"max_tokens": max(max_tokens, min(wanted, room))})
+            reply = reply if is_too_long(longer) else longer
+        self.stall = self.stall or (reply.error if reply.stalled else None)
+        return reply
+
+
+def is_too_long(reply: Reply) -> bool:
+    return reply.status in (400, 413, 422) and bool(_TOO_LONG.search(reply.error or ""))
+
+
+def tokens_needed(probe: Probe, settings: GateSettings) -> int:
+    return round(1.1 * probe.filler_tokens) + 2 * (probe.max_tokens or settings.answer_tokens)
+
+
+def may_take_tools(traits: Traits) -> bool:
+    return traits.is_chat and (traits.chat_template is None or "tool" in traits.chat_template)
+
+
+def needs_of(server: Server, settings: GateSettings, *, pictures: bool = False) -> Needs:
+    """The same for every step, so that the server is started once."""
+    traits, probes = server.traits(), chosen_probes(settings)
+    has_tools = may_take_tools(traits) and any(probe.tools for probe in probes)
+    wanted = max([_LEAST_CONTEXT_TOKENS, *(tokens_needed(probe, settings) + 256 for probe in probes)])
+    wanted = max(wanted, _TOOL_SESSION_TOKENS if has_tools else 0)
+    if probes and re.search("think|reasoning", traits.chat_template or "", re.IGNORECASE):
+        wanted += settings.reasoning_tokens
+    return Needs(min(wanted, traits.context_tokens or wanted), pictures and traits.can_see, SLOTS if probes else 1)
+
+
+def collect(
+    store: Store,
+    server: Server,
+    settings: GateSettings,
+    step: Step,
+    jobs: Sequence[Callable[[Talk], Transcript | None]],
+    workers: int,
+) -> tuple[Transcript, ...]:
+    """A job gives None where its probe does not fit the server."""
+    needs, traits = needs_of(server, settings, pictures=True), server.traits()
+    context_tokens = traits.context_tokens if isinstance(server, Endpoint) else needs.context_tokens
+
+    def run(job: Job) -> None:
+        transcripts: list[Transcript] = []
+        job.activity.total = len(jobs)
+
+        def counted(work: Callable[[Talk], Transcript | None]) -> Callable[[], Transcript | None]:
+            def call() -> Transcript | None:
+                transcript = None if talk.stall else work(talk)
+                job.activity.advance()
+                return transcript
+
+            return call
+
+        try:
+            with server.running(job, needs) as client:
+                talk = Talk(client, settings, context_tokens)
+                _set_the_pace(talk, traits.is_chat)
+                transcripts += filter(None, client.together([counted(work) for work in jobs], workers))
+        except EngineCrashError as crash:
+            raise BrokeDownError("crash", crash.message, transcripts) from crash
+        if talk.stall:
+            raise BrokeDownError("stall", talk.stall, transcripts)
+        (job.folder / _RESULT).write_bytes(_TRANSCRIPTS.dump_json(tuple(transcripts)))
+
+    return _TRANSCRIPTS.validate_json(store.run(step, run).files[_RESULT].path.read_bytes())
+
+
+def _set_the_pace(talk: Talk, is_chat: bool) -> None:
+    """One request alone, by whose speed the client tells a stall from a slow model."""
+    words = "Count from one to ten, in words."
+    request = {"messages": [{"role": "user", "content": words}]} if is_chat else {"prompt": words}
+    reply = talk.client.reply(CHAT if is_chat else COMPLETION, request | {"max_tokens": 6, "temperature": 0})
+    talk.stall = reply.error if reply.stalled else None

@@ -1,0 +1,102 @@
+"""Finds the previous release of a model, and takes from it what can be compared with this one."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from quantship.corpus.text import Text
+from quantship.errors import InputError
+from quantship.gate.regression import Earlier
+from quantship.gate.transcript import Answer, Session
+from quantship.manifest.model import MANIFEST_NAME, Manifest, SourceEntry, VariantEntry
+from quantship.manifest.released import read_manifest
+from quantship.manifest.run import source_entry
+from quantship.recipe.gate import GateSettings
+from quantship.source.checkpoint import Checkpoint
+from quantship.variant.names import BASELINE
+
+_LINE: TypeAdapter[Answer | Session] = TypeAdapter(Answer | Session)
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
+
+
+def manifests_in(folder: Path) -> list[Path]:
+    """Of one release: given as a whole, as one of its folders, or as a manifest."""
+    found = [folder] if folder.is_file() else [*folder.glob(MANIFEST_NAME), *sorted(folder.glob(f"*/{MANIFEST_NAME}"))]
+    if not found:
+        raise InputError(
+            f"gate.previous names {folder}, which holds no {MANIFEST_NAME}.",
+            "Give a release folder. A path in a recipe starts at the recipe's folder.",
+        )
+    return found
+
+
+@dataclass(frozen=True)
+class History:
+    """Releases of the very same bytes are passed over, so that a rerun is not held against itself."""
+
+    home: Path
+    checkpoint: Checkpoint
+    text: Text
+    settings: GateSettings
+
+    def of_the_source(self, engine: str, profile: str) -> Earlier | None:
+        weights = {self.checkpoint.sha256[name] for name in self.checkpoint.source.weights}
+        return self._find(BASELINE, engine, profile, lambda manifest, _: weights <= _hashes(manifest.source))
+
+    def of_a_variant(self, name: str, engine: str, profile: str, hashes: Collection[str]) -> Earlier | None:
+        return self._find(name, engine, profile, lambda _, entry: set(hashes) == _hashes(entry))
+
+    def _find(
+        self, name: str, engine: str, profile: str, is_same: Callable[[Manifest, VariantEntry], bool]
+    ) -> Earlier | None:
+        is_named = isinstance(self.settings.previous, Path)
+        for folder, manifest in self._releases():
+            entry = next((entry for entry in manifest.variants if entry.name == name), None)
+            if not entry or entry.verdict == "fail" or (not is_named and is_same(manifest, entry)):
+                continue
+            # A manifest from before profiles has the figures of its one run in the variant.
+            runs = [run for run in entry.runs if run.engine == engine] or ([] if entry.runs else [entry])
+            run = next((run for run in entry.runs if run in runs and run.profile.name == profile), runs and runs[0])
+            if run and run.fidelity:
+                fidelity = run.fidelity if self._was_scored_alike(manifest) else None
+                return Earlier(folder.parent.name, fidelity, self._transcripts(folder, manifest, run.transcripts))
+        return None
+
+    def _releases(self) -> Iterator[tuple[Path, Manifest]]:
+        previous, own = self.settings.previous, source_entry(self.checkpoint)
+        if isinstance(previous, Path):
+            yield from ((path.parent, read_manifest(path)) for path in manifests_in(previous))
+        if previous != "auto":
+            return
+        paths = (self.home / "releases" / own.name).glob(f"*/*/{MANIFEST_NAME}")
+        for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns, reverse=True):
+            with suppress(InputError):  # one that a later quantship wrote
+                manifest = read_manifest(path)
+                is_a_namesake = own.repo and manifest.source.repo and own.repo != manifest.source.repo
+                if any(entry.released for entry in manifest.variants) and not is_a_namesake:
+                    yield path.parent, manifest
+
+    def _was_scored_alike(self, manifest: Manifest) -> bool:
+        text, hashes = self.text, self.checkpoint.sha256
+        is_same_text = (manifest.evaluation.sha256, manifest.evaluation.tokens) == (
+            text.file.sha256,
+            text.chunks * text.chunk_tokens,
+        )
+        vocabulary = (file for file in manifest.source.files if file.path in _VOCABULARY_FILES)
+        return is_same_text and all(hashes.get(file.path, file.sha256) == file.sha256 for file in vocabulary)
+
+    def _transcripts(self, folder: Path, manifest: Manifest, path: str | None) -> tuple[Answer | Session, ...]:
+        """A longer answer has more room to loop."""
+        if not path or manifest.recipe.get("gate", {}).get("answer_tokens", 128) != self.settings.answer_tokens:
+            return ()
+        try:
+            return tuple(map(_LINE.validate_json, (folder / path).read_bytes().splitlines()))
+        except (OSError, ValidationError):
+            return ()
+
+
+def _hashes(holder: SourceEntry | VariantEntry) -> set[str]:
+    return {file.sha256 for file in holder.files}
