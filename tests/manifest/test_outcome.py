@@ -14,7 +14,8 @@ from quantship.target.machine import Gpu, this_machine
 from quantship.variant.modelopt.export import Export
 from tests.support.files import as_artifact, write_files
 
-LOOP = Finding(check="loop", severity="error", message="It loops.")
+LOOP = Finding(check="loop", severity="error", message="It loops.", blame="quantization")
+FLAGGED = LOOP.model_copy(update={"blame": "profile"})
 SCORE = Fidelity.of_the_reference(510, 20)
 CUTLASS = "CutlassNvFp4LinearKernel"
 
@@ -37,7 +38,10 @@ def entry(tmp_path):
     def make(*runs, capability=None, findings=(), **recipe):
         gpus = (Gpu(name="any", memory_bytes=1, compute_capability=capability),) if capability else ()
         outcome = Outcome("NVFP4", export, findings=list(findings), runs=list(runs))
-        return outcome.entry("model-NVFP4", True, Recipe(**recipe), this_machine().model_copy(update={"gpus": gpus}))
+        machine = this_machine().model_copy(update={"gpus": gpus})
+        if outcome.passed:
+            outcome.require(Recipe(**recipe), machine)
+        return outcome.entry("model-NVFP4", True, Recipe(**recipe), machine)
 
     return make
 
@@ -77,12 +81,23 @@ def test_a_static_release_can_never_be_published(entry):
 
 
 def test_only_a_required_profile_decides(entry):
-    required = entry(run(), run(findings=[LOOP], name="thinking"))
+    required = entry(run(), run(findings=[FLAGGED], name="thinking"))
     assert (required.status, required.blame, required.released) == ("rejected", "profile", False)
     assert required.findings[0].message == "In vllm with the profile thinking: It loops."
-    optional = entry(run(), run(findings=[LOOP], required=False), run(error=ToolError("Crash.", ""), required=False))
+    failing = run(findings=[FLAGGED], required=False, name="thinking")
+    optional = entry(run(), failing, run(error=ToolError("Crash.", ""), required=False))
+    issues = [(issue.profile, issue.target, issue.message) for issue in optional.known_issues]
+    assert issues == [("thinking", "b200", "It loops."), ("default", "b200", "Crash.")]
     assert optional.status == "passed"
     assert {finding.severity for finding in optional.findings} == {"warning"}
+
+
+def test_a_required_check_or_target_that_did_not_run_is_no_pass(entry):
+    assert entry(run(), gate={"required_checks": "vllm", "required_targets": "b200"}).released
+    for gate, absent in (({"required_checks": "vllm"}, "vllm"), ({"required_targets": "b200, h100"}, "h100")):
+        result = entry(run("llama.cpp"), gate=gate)
+        assert (result.status, result.released, result.findings[0].check) == ("rejected", False, "required")
+        assert absent in result.findings[0].message
 
 
 def test_blame_is_not_put_on_weights_that_passed_elsewhere(entry):

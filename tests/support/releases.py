@@ -22,6 +22,7 @@ from quantship.variant.gguf.convert import convert
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUICK = {
+    "gate": {"depth": "quick"},
     "calibration": {"tokens": 4096},
     "evaluation": {"positions": 510},
     "benchmark": {"prompt_tokens": 32, "output_tokens": 16, "repeats": 2},

@@ -50,7 +50,8 @@ class Checker:
         self.served: Server | None = None
 
     def gguf(self, file: Artifact) -> GateReport:
-        if any(error.check == "file" for error in errors_in(notes := check_header(file, None, None))):
+        notes = check_header(file, None, None)
+        if any(error.check == "file" for error in errors_in(notes)):
             return damaged(notes)
         bf16 = self._bf16 if self.source else None
         report = inspect_gguf(self.store, self._llama, file, self._checkpoint, bf16, is_ours=False)
@@ -116,7 +117,8 @@ class Checker:
 
     def _baseline(self, beside: Server) -> tuple[GateReport, Baseline | None]:
         assert self._checkpoint
-        recipe, server, notes = self.recipe, None, []
+        recipe, notes = self.recipe, []
+        server: Server | None = None
         if isinstance(beside, VllmServer):
             profile = self._profile(recipe.serve.vllm, BASELINE)
             if source_fits_vllm(recipe, self._checkpoint.source, profile, this_machine()):
@@ -151,7 +153,8 @@ class Checker:
 
     @cached_property
     def _gate(self) -> Gate:
-        origin = self._checkpoint and Origin(self._checkpoint, lambda: self._llama, self.recipe.source.allow_code)
+        checkpoint, allow_code = self._checkpoint, self.recipe.source.allow_code
+        origin = Origin(checkpoint, lambda: self._llama, allow_code) if checkpoint else None
         return Gate(self.store, self.recipe.gate, origin)
 
     @cached_property
@@ -160,7 +163,7 @@ class Checker:
 
     @cached_property
     def _checkpoint(self) -> Checkpoint | None:
-        return self.source and obtain(self.store, self.source)
+        return obtain(self.store, self.source) if self.source else None
 
     @cached_property
     def _bf16(self) -> Artifact:

@@ -1,15 +1,30 @@
 """The verdict of `quantship check`, and its record on disk."""
 
 import re
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from quantship.check.transcripts import LineReport
 from quantship.files import sha256_json, write_atomically
 from quantship.frozen import Frozen
-from quantship.gate.report import Blame, Fidelity, Finding, GateReport, NotRun, Rate, Verdict, first_stage
+from quantship.gate.report import (
+    Blame,
+    Fidelity,
+    Finding,
+    GateReport,
+    NotRun,
+    Rate,
+    Verdict,
+    blamed,
+    first_stage,
+    not_run,
+    report_of,
+)
 from quantship.gate.transcript import as_lines
 from quantship.manifest.model import FileEntry
-from quantship.recipe.gate import Depth, Limits
+from quantship.recipe.gate import FIDELITY_CHECKS, FILE_CHECKS, Depth, Limits
 
 
 class Checked(Frozen):
@@ -37,6 +52,21 @@ class Result(Frozen):
     source_fidelity: Fidelity | None = None
     limits: Limits | None = None
     transcripts_path: Path | None = None
+
+
+def report_on(lines: Sequence[LineReport]) -> GateReport:
+    """One finding for each kind of fault, however many lines have it."""
+    found: dict[str, list[tuple[int, Finding]]] = defaultdict(list)
+    for line in lines:
+        for finding in line.findings:
+            found[finding.check].append((line.line, finding))
+    findings = []
+    for (number, first), *rest in found.values():
+        message = f"In {len(rest) + 1:,} of {len(lines):,} lines. Line {number}: {first.message}"
+        findings.append(first.model_copy(update={"message": message}))
+    unseen = not_run((*FILE_CHECKS, "load", *FIDELITY_CHECKS, "rates"), "Transcripts show only what was said.")
+    why = "To tell the source from the file and its server, check the file that wrote them with --source."
+    return blamed(report_of([*findings, *unseen]), "unknown", why)
 
 
 def result_of(checked: Checked, report: GateReport, home: Path | None = None) -> Result:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rich.text import Text
 
-from quantship.check.result import Checked, Result, result_of
-from quantship.check.transcripts import check_transcripts, report_on
+from quantship.check.result import Checked, Result, report_on, result_of
+from quantship.check.transcripts import check_transcripts
 from quantship.cli.terminal import make_console, print_finding, showing_progress
 from quantship.errors import ExitStatus, InputError
 from quantship.recipe.gate import Depth

@@ -97,6 +97,13 @@ class Server(ABC):
         """Around all measurements, for an engine that stays up between them."""
         yield
 
+    @contextmanager
+    def in_place_of(self, other: "Server") -> Iterator[None]:
+        """In use, on the device that `other` holds. That one starts again when it is next needed."""
+        other.stop()
+        with self.in_use():
+            yield
+
     @property
     def label(self) -> str:
         return run_label(self.variant, self.engine, self.profile.name)

@@ -4,7 +4,7 @@ from quantship.engine.endpoint import Endpoint
 from quantship.engine.llama_server import LlamaServer
 from quantship.errors import BadArtifactError, QuantshipError
 from quantship.gate.behaviour.examine import Subject, examine, role_of
-from quantship.gate.report import Blame, Finding, GateReport, errors_in
+from quantship.gate.report import Blame, GateReport, blamed, errors_in
 from quantship.gate.source.answers import source_answers
 from quantship.gate.symptoms.answer import answer_symptoms
 from quantship.gate.transcript import Answer
@@ -21,17 +21,6 @@ _UNQUANTIZED_BITS = 15
 _SOURCE_PROMPTS, _SOURCE_TOKENS = 6, 48
 _GIVE_THE_SOURCE = "To tell the source from the file and the engine, check the file with --source."
 _ANOTHER_PASSED = "The same file passed in this engine with another profile."
-
-
-def blamed(report: GateReport, stage: Blame, why: str) -> GateReport:
-    """An error whose own check has named a stage keeps it."""
-    if all(error.blame for error in errors_in(report.findings)):
-        return report
-    findings = tuple(
-        finding.model_copy(update={"blame": finding.blame or stage}) if finding.severity == "error" else finding
-        for finding in report.findings
-    )
-    return report.model_copy(update={"findings": (*findings, Finding(check="blame", severity="info", message=why))})
 
 
 def of_the_file(

@@ -10,7 +10,7 @@ from quantship.gate.behaviour.examine import Subject, examine, role_of
 from quantship.gate.behaviour.talk import needs_of
 from quantship.gate.load import check_load
 from quantship.gate.regression import Earlier, source_regression
-from quantship.gate.report import Finding, GateReport, Notes, NotRun, not_run, report_of
+from quantship.gate.report import Finding, GateReport, NotRun, not_run, report_of
 from quantship.gate.source.expected import describe_source
 from quantship.gate.source.logits import compare_with_source
 from quantship.gate.source.parity import check_parity
@@ -36,7 +36,9 @@ class Gate:
         store, server, origin = self.store, trial.server, self.origin
         try:
             server.traits()
-            expected = origin and describe_source(store, origin.toolchain(), origin.checkpoint, origin.allow_code)
+            expected = (
+                describe_source(store, origin.toolchain(), origin.checkpoint, origin.allow_code) if origin else None
+            )
             kernels = check_load(store, server, self.settings)
             notes = check_parity(store, server, needs_of(server, self.settings), expected)
         except (BadArtifactError, EngineCrashError) as error:
@@ -72,7 +74,11 @@ class Gate:
 
     def variant(self, trial: Trial, baseline: Baseline | None) -> GateReport:
         store, server, settings = self.store, trial.server, self.settings
-        subject, source = Subject(store, server, settings), baseline and baseline.subject
+        subject, source = Subject(store, server, settings), baseline.subject if baseline else None
+        plain = None
+        if trial.plain:
+            with trial.plain.in_use():
+                plain = collect_greedy(store, trial.plain, settings)
         report = self.load(trial)
         if not report.passed:
             return report
@@ -83,8 +89,9 @@ class Gate:
                 scored = scoring.score(store, trial, baseline, settings)
                 report = report.adding(scored.notes, fidelity=scored.fidelity, limits=scored.limits)
             report = self._with_behaviour(report, trial, subject, source)
-            if trial.plain and report.passed:
-                report = report.adding(self._speculation(trial))
+            if plain and (mode := server.profile.speculative) and report.passed:
+                greedy = collect_greedy(store, server, settings)
+                report = report.adding(judge_speculation(greedy, plain, "ngram" in mode.method))
         except (BadArtifactError, EngineCrashError) as error:
             report = report.adding([_as_finding(error), *not_run(AFTER_LOAD, _EARLIER_FAILURE)])
         return report if report.passed else blame.of_a_variant(report, trial, subject, source)
@@ -118,13 +125,6 @@ class Gate:
         if trial.is_plain_of_another and found.passed:
             collect_greedy(self.store, trial.server, self.settings)
         return report.adding(found.notes, transcripts=found.transcripts, rates=found.rates)
-
-    def _speculation(self, trial: Trial) -> Notes:
-        assert trial.plain and (mode := trial.server.profile.speculative)
-        speculative = collect_greedy(self.store, trial.server, self.settings)
-        with trial.plain.in_place_of(trial.server):
-            plain = collect_greedy(self.store, trial.plain, self.settings)
-        return list(judge_speculation(speculative, plain, "ngram" in mode.method))
 
 
 def _as_finding(error: BadArtifactError | EngineCrashError) -> Finding:

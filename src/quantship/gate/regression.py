@@ -77,7 +77,6 @@ def _beyond(subject: str, now: float, before: float, most: float) -> str:
 
 
 def _of_the_source(earlier: Earlier, evidence: str) -> Finding:
-    message = (
-        f"The source is worse than that of release {earlier.release} (to accept that, set gate.previous to none). "
-    )
-    return Finding(check="regression", severity="error", message=message + evidence, blame="source")
+    way_out = "to accept that, set gate.previous to none"
+    message = f"The source is worse than that of release {earlier.release} ({way_out}). {evidence}"
+    return Finding(check="regression", severity="error", message=message, blame="source")

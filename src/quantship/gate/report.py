@@ -104,3 +104,14 @@ def first_stage(notes: Iterable[Finding | NotRun]) -> Blame | None:
     """None where nothing failed."""
     stages = [error.blame or "unknown" for error in errors_in(notes)]
     return min(stages, key=get_args(Blame).index, default=None)
+
+
+def blamed(report: GateReport, stage: Blame, why: str) -> GateReport:
+    """An error whose own check has named a stage keeps it."""
+    if all(error.blame for error in errors_in(report.findings)):
+        return report
+    findings = tuple(
+        finding.model_copy(update={"blame": finding.blame or stage}) if finding.severity == "error" else finding
+        for finding in report.findings
+    )
+    return report.model_copy(update={"findings": (*findings, Finding(check="blame", severity="info", message=why))})

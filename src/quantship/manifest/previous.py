@@ -57,9 +57,9 @@ class History:
             entry = next((entry for entry in manifest.variants if entry.name == name), None)
             if not entry or entry.verdict == "fail" or (not is_named and is_same(manifest, entry)):
                 continue
+            runs = sorted((run for run in entry.runs if run.engine == engine), key=lambda r: r.profile.name != profile)
             # A manifest from before profiles has the figures of its one run in the variant.
-            runs = [run for run in entry.runs if run.engine == engine] or ([] if entry.runs else [entry])
-            run = next((run for run in entry.runs if run in runs and run.profile.name == profile), runs and runs[0])
+            run = next(iter(runs), None) if entry.runs else entry
             if run and run.fidelity:
                 fidelity = run.fidelity if self._was_scored_alike(manifest) else None
                 return Earlier(folder.parent.name, fidelity, self._transcripts(folder, manifest, run.transcripts))

@@ -1,0 +1,95 @@
+"""A release beside the one before it. The answers come from a scripted server."""
+
+import pytest
+
+from quantship.corpus.text import Corpus, Text
+from quantship.engine.endpoint import open_endpoint
+from quantship.errors import InputError
+from quantship.gate.behaviour.examine import Subject, examine
+from quantship.gate.regression import source_regression, variant_regression
+from quantship.gate.report import Fidelity, GateReport, errors_in
+from quantship.manifest.outcome import Outcome
+from quantship.manifest.previous import History
+from quantship.manifest.run import Run
+from quantship.plan.request import make_request
+from quantship.profile.profile import Profile
+from quantship.publish.assemble import Evidence, assemble
+from quantship.recipe.gate import GateSettings, Regression
+from quantship.source.checkpoint import obtain
+from tests.support.files import as_artifact, checkpoint_files, write_files, write_small_gguf
+from tests.support.scripted_models import LOOP, at_times, but, prompt_of, sound
+from tests.support.scripted_server import ScriptedServer, Turn
+
+SETTINGS = GateSettings(thinking="disabled")
+
+
+def fidelity(perplexity=20, kld=0.05):
+    return Fidelity.of_the_reference(510, perplexity).model_copy(update={"kld": kld})
+
+
+def talked_to(store, script):
+    with ScriptedServer(script) as server:
+        subject = Subject(store, open_endpoint(server.url), SETTINGS)
+        return subject, examine(subject, None, "source")
+
+
+@pytest.fixture
+def history(store, tmp_path):
+    """Releases a sound checkpoint, and gives the history as a later one sees it."""
+    folder = write_files(tmp_path / "m", checkpoint_files())
+    request, file = make_request(str(folder), quants=["Q4_0"]), as_artifact(write_small_gguf(tmp_path / "m.gguf"))
+    text = Text("built-in", file.files[0], 2, 512)
+    reports = {"BF16": talked_to(store, sound)[1], "Q4_0": GateReport(findings=())}
+    outcomes = [
+        Outcome(name, file, runs=[Run(name, "llama.cpp", "1", "cpu", Profile(), report=report.adding([], fidelity=fidelity()))])
+        for name, report in reports.items()
+    ]
+    release = assemble(store, Evidence(request, obtain(store, request.source), Corpus(None, text), None, {}), outcomes)
+
+    def later(*, retrained=True, name="m", chunks=2, previous="auto"):
+        files = checkpoint_files()
+        files["model.safetensors"] = files["model.safetensors"][:-1] + bytes([retrained])
+        source = make_request(str(write_files(tmp_path / "later" / name, files)), quants=["Q4_0"]).source
+        settings = SETTINGS.model_copy(update={"previous": release.folder.parent if previous == "named" else previous})
+        return History(store.home, obtain(store, source), Text("built-in", file.files[0], chunks, 512), settings)
+
+    return later
+
+
+def test_the_previous_release_is_the_models_latest_of_other_weights_or_the_one_that_is_named(history):
+    def finds(**options):
+        return history(**options).of_the_source("llama.cpp", "default") is not None
+
+    assert [finds(), finds(name="step-2000", previous="named")] == [True, True]
+    assert [finds(retrained=False), finds(name="step-2000"), finds(previous="none")] == [False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("script", "perplexity", "evidence"),
+    [
+        (sound, 21, None),
+        (sound, 23, "Its perplexity is 23, and was 20"),
+        (at_times(0.5, Turn(LOOP)), 20, "answers loop"),
+        (but(lambda request: "briefly" in prompt_of(request), Turn("I cannot say.")), 20, "are wrong"),
+    ],
+)
+def test_a_source_that_has_become_worse_is_blamed(history, store, script, perplexity, evidence):
+    earlier = history().of_the_source("llama.cpp", "default")
+    errors = errors_in(source_regression(talked_to(store, script)[0], fidelity(perplexity), earlier))
+    assert [(error.blame, evidence in error.message) for error in errors] == [("source", True)] * bool(evidence)
+
+
+def test_a_variant_is_held_to_the_recipes_limit_on_the_same_text_only(history):
+    def notes(kld, **options):
+        earlier = history(**options).of_a_variant("Q4_0", "llama.cpp", "default", ["other bytes"])
+        return variant_regression(fidelity(kld=kld), earlier, Regression(max_kld_ratio=1.2))
+
+    assert notes(0.055) == []
+    assert [error.blame for error in errors_in(notes(0.07))] == ["quantization"]
+    assert [type(note).__name__ for note in notes(0.07, chunks=3)] == ["NotRun"]
+
+
+def test_a_previous_release_that_is_not_there_is_refused_before_any_work(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("gate: {previous: last-month}")
+    with pytest.raises(InputError, match=r"last-month, which holds no manifest\.json"):
+        make_request(str(write_files(tmp_path / "m", checkpoint_files())), str(tmp_path / "recipe.yaml"))
