@@ -150,6 +150,9 @@ def _read_weights(export: Export) -> dict[str, Tensor]:
         listed = read_tensors([export.folder / name]) | listed
     if INDEX in export.files and places != {name: tensor.path.name for name, tensor in listed.items()}:
         raise BadArtifactError("file", f"{INDEX} does not list the tensors where they are: is a shard missing?")
+    counts = [int(match[1].rpartition("-")[2]) for match in map(SHARD.fullmatch, files) if match and match[1]]
+    if INDEX not in export.files and len(counts) < max(counts, default=0):
+        raise BadArtifactError("file", f"It has {len(counts)} of {max(counts)} shards.")
     for name in beside:
         tensors = read_tensors([export.folder / name]) | tensors
     return tensors
