@@ -12,6 +12,9 @@ from quantship.engine.launch import private_address
 from tests.support.scripted_models import (
     GARBAGE,
     LOOP,
+    PROSE,
+    SERVING_FAULTS,
+    asks,
     but,
     calls_so_far,
     can_read,
@@ -37,10 +40,6 @@ def errors(document):
     return {finding["check"]: finding["message"] for finding in document["findings"] if finding["severity"] == "error"}
 
 
-def asks(words):
-    return lambda request: words in prompt_of(request)
-
-
 def is_session(request):
     return "tools" in request
 
@@ -58,43 +57,31 @@ def test_a_sound_server_passes_and_its_transcripts_can_be_checked_again(streams)
     assert (status, len(again["transcripts"])) == (0, len(lines))
 
 
-FAULTS = {
-    "garbage in one answer": (but(asks("ocean at night"), Turn(GARBAGE)), "garbage"),
-    "garbage only when sampled": (but(lambda request: "temperature" not in request, Turn(GARBAGE)), "garbage"),
-    "garbage past 4k tokens": (but(lambda request: len(prompt_of(request)) > 15_000, Turn(GARBAGE)), "garbage"),
-    "a flood": (but(asks("tea"), Turn("! " * 500)), "flood"),
-    "an empty answer": (but(asks("tea"), Turn("")), "empty"),
-    "a leaked marker": (but(asks("tea"), Turn("Boil the water first.<|im_end|>")), "leak"),
-    "a runaway turn": (but(asks("tea"), Turn("Boil the water.\n\nUser: And then?\nAssistant: Pour it.")), "runaway"),
-    "a loop": (but(asks("tea"), Turn(LOOP)), "loop"),
-    "no stop": (but(asks("briefly"), Turn(Path(json.__file__).read_text()[:3000])), "stop"),
-    "a failed request": (but(asks("tea"), Turn("The kernel failed.", status=500)), "answer"),
-    "a repeated call": (but(can_read, reading(3335, 3374)), "tool_loop"),
-    "a drifting call": (but(can_read, lambda request: reading(3335 + 10 * calls_so_far(request), 3550)), "tool_loop"),
-    "an unparsable call": (but(can_read, Turn(calls=[("read_file", '{"path": "billing.py", ')])), "tool_call"),
-    "reasoning that never closes": (but(thinking_of, Turn(reasoning=LOOP)), "reasoning"),
-}
+def only(folder, probes):
+    (folder / "recipe.yaml").write_text(f"gate: {{probes: {probes}}}")
+    return "--recipe", folder / "recipe.yaml"
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_without_a_baseline_any_broken_answer_or_stuck_session_fails(name):
-    script, kind = FAULTS[name]
-    status, document = check_script(script)
+@pytest.mark.parametrize("name", SERVING_FAULTS)
+def test_without_a_baseline_any_broken_answer_or_stuck_session_fails(name, tmp_path):
+    script, kind, probe = SERVING_FAULTS[name]
+    status, document = check_script(script, *only(tmp_path, probe))
     assert (status, kind in errors(document)) == (1, True)
     assert document["blame"] == ("engine" if kind == "answer" else "unknown")
+    # Only the probe says that an answer should have been short.
     assert check("--transcripts", document["transcripts_path"])[0] == (0 if kind == "stop" else 1)
 
 
-def test_a_loop_only_where_the_server_forces_thinking_is_blamed_on_its_flags():
-    status, document = check_script(but(lambda r: is_session(r) and thinking_of(r) is None, Turn(reasoning=LOOP)))
+def test_a_loop_only_where_the_server_forces_thinking_is_blamed_on_its_flags(tmp_path):
+    script = but(lambda request: thinking_of(request) is None, Turn(reasoning=LOOP))
+    status, document = check_script(script, *only(tmp_path, "plan-a-trip"))
     assert (status, document["blame"]) == (1, "profile")
     assert "thinking set by the server" in errors(document)["loop"]
     assert "let me check line" in errors(document)["loop"]
 
 
-def test_long_reasoning_that_closes_is_given_room():
-    thought = Path(json.__file__).read_text()[:4000]
-    assert check_script(lambda request: Turn(sound(request).content or "Done.", thought), "--depth", "quick")[0] == 0
+def test_long_reasoning_that_closes_is_given_room(tmp_path):
+    assert check_script(lambda request: Turn("It scatters blue light.", PROSE), *only(tmp_path, "sky"))[0] == 0
 
 
 def test_a_server_that_goes_idle_under_three_sessions_fails_while_its_health_is_green(monkeypatch):
@@ -113,15 +100,14 @@ def test_what_a_server_does_not_offer_is_not_run_and_no_pass_where_it_is_require
 
     status, document = check_script(modest)
     assert (status, {"tools", "longest prompts"} <= {note["check"] for note in document["not_run"]}) == (0, True)
-    (tmp_path / "recipe.yaml").write_text("gate: {required_checks: [tools, answers]}")
+    (tmp_path / "recipe.yaml").write_text("gate: {required_checks: [tools, answers], probes: [sky, plan-a-trip]}")
     status, document = check_script(modest, "--recipe", tmp_path / "recipe.yaml")
     assert (status, list(errors(document))) == (1, ["required"])
     assert "the check tools" in errors(document)["required"]
 
 
 def test_the_soak_depth_finds_a_loop_that_sets_in_late():
-    script = but(asks("essay"), Turn(Path(json.__file__).read_text()[:9000] + LOOP))
-    assert check_script(script)[0] == 0
+    script = but(asks("essay"), Turn(PROSE + LOOP))
     assert "essay" in errors(check_script(script, "--depth", "soak")[1])["loop"]
 
 

@@ -41,7 +41,11 @@ def history(store, tmp_path):
     text = Text("built-in", file.files[0], 2, 512)
     reports = {"BF16": talked_to(store, sound)[1], "Q4_0": GateReport(findings=())}
     outcomes = [
-        Outcome(name, file, runs=[Run(name, "llama.cpp", "1", "cpu", Profile(), report=report.adding([], fidelity=fidelity()))])
+        Outcome(
+            name,
+            file,
+            runs=[Run(name, "llama.cpp", "1", "cpu", Profile(), report=report.adding([], fidelity=fidelity()))],
+        )
         for name, report in reports.items()
     ]
     release = assemble(store, Evidence(request, obtain(store, request.source), Corpus(None, text), None, {}), outcomes)

@@ -4,6 +4,7 @@ import json
 import random
 import string
 
+from quantship.corpus.documents import built_in_documents
 from quantship.gate.behaviour.probes import shipped_probes
 from tests.support.scripted_server import Turn
 
@@ -16,6 +17,8 @@ SENTENCES = [
     "It is easier than it sounds when you take one step at a time.",
 ]
 LOOP = " ".join(f"Wait, let me check line {number} again to be sure of it." for number in range(600))
+_ANSWERS = (document["messages"][-1]["content"] for document in built_in_documents("calibration"))
+PROSE = "\n\n".join(text for text in _ANSWERS if text.isascii() and not set(text) & set("`|<{"))[:9000] + "\n\n"
 GARBAGE = "".join(random.Random(0).choices(string.printable[:94], k=300))
 
 
@@ -48,7 +51,8 @@ def sound(request):
     for probe in shipped_probes().values():
         if probe.expect and prompt.endswith(probe.ask.rpartition("\n")[2]):
             return Turn(f"I believe that it is {probe.expect[0]}.", reasoning)
-    return Turn(SENTENCES[(len(prompt) + len(request["messages"])) % len(SENTENCES)], reasoning)
+    questions = [message["content"] for message in request["messages"] if message["role"] == "user"]
+    return Turn(SENTENCES[(len(questions[0]) + len(questions)) % len(SENTENCES)], reasoning)
 
 
 def but(condition, turn):
@@ -65,3 +69,30 @@ def at_times(share, turn, salt=""):
         return prompt_of(request) in open_questions and draw < share
 
     return but(is_hit, turn)
+
+
+def asks(words):
+    return lambda request: words in prompt_of(request)
+
+
+def _drifting(request):
+    return reading(3335 + 10 * calls_so_far(request), 3550)
+
+
+# The script, the check that must catch it, and a probe that shows it.
+SERVING_FAULTS = {
+    "garbage in one answer": (but(asks("ocean at night"), Turn(GARBAGE)), "garbage", "ocean"),
+    "garbage only when sampled": (but(lambda request: "temperature" not in request, Turn(GARBAGE)), "garbage", "sky"),
+    "garbage past 4k tokens": (but(lambda r: len(prompt_of(r)) > 15_000, Turn(GARBAGE)), "garbage", "dog-4130"),
+    "a flood": (but(asks("tea"), Turn("! " * 500)), "flood", "tea"),
+    "an empty answer": (but(asks("tea"), Turn("")), "empty", "tea"),
+    "a leaked marker": (but(asks("tea"), Turn("Boil the water first.<|im_end|>")), "leak", "tea"),
+    "a runaway turn": (but(asks("tea"), Turn("Boil it.\n\nUser: And then?\nAssistant: Pour it.")), "runaway", "tea"),
+    "a loop": (but(asks("tea"), Turn(LOOP)), "loop", "tea"),
+    "no stop": (but(asks("briefly"), Turn(PROSE)), "stop", "japan"),
+    "a failed request": (but(asks("tea"), Turn("The kernel failed.", status=500)), "answer", "tea"),
+    "a repeated call": (but(can_read, reading(3335, 3374)), "tool_loop", "fix-a-bug"),
+    "a drifting call": (but(can_read, _drifting), "tool_loop", "fix-a-bug"),
+    "an unparsable call": (but(can_read, Turn(calls=[("read_file", '{"path": "a.py", ')])), "tool_call", "fix-a-bug"),
+    "reasoning that never closes": (but(thinking_of, Turn(reasoning=LOOP)), "reasoning", "plan-a-trip"),
+}

@@ -60,7 +60,9 @@ INJURIES = {
     "an NVFP4 tensor's scale 10% too large": scales(
         in_tensor(GLOBAL_SCALE, harm.with_values(lambda values: values * 1.1)), **NVFP4
     ),
-    "an NVFP4 tensor's scale inverted": scales(in_tensor(GLOBAL_SCALE, harm.with_values(np.reciprocal)), **NVFP4, **ALONE),
+    "an NVFP4 tensor's scale inverted": scales(
+        in_tensor(GLOBAL_SCALE, harm.with_values(np.reciprocal)), **NVFP4, **ALONE
+    ),
     "an NVFP4 tensor's scale lost": scales(
         harm.with_tensors(lambda tensors: tensors.pop(GLOBAL_SCALE)), check="file", **NVFP4, **ALONE
     ),

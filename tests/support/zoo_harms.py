@@ -61,7 +61,9 @@ def around_template(before, after=""):
 def unknown_end_of_turn(path):
     """llama.cpp stops at <|im_end|> whatever the file says, so the marker gets a text that it does not know."""
     with rewritten(path) as file:
-        file["tokenizer.ggml.tokens"] = [text.replace("<|im_end|>", "<|turn_end|>") for text in file["tokenizer.ggml.tokens"]]
+        file["tokenizer.ggml.tokens"] = [
+            text.replace("<|im_end|>", "<|turn_end|>") for text in file["tokenizer.ggml.tokens"]
+        ]
         file[TEMPLATE] = file[TEMPLATE].replace("<|im_end|>", "<|turn_end|>")
         file["tokenizer.ggml.eos_token_id"] = 0
 
@@ -111,7 +113,9 @@ def flipping(blocks, byte, mask):
 
 
 def noise(share):
-    return with_values(lambda values: values + share * values.std() * np.random.default_rng(0).normal(size=values.shape))
+    return with_values(
+        lambda values: values + share * values.std() * np.random.default_rng(0).normal(size=values.shape)
+    )
 
 
 def unpermuted_heads(tensor):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from quantship.errors import did_you_mean
 from quantship.frozen import Frozen
@@ -51,6 +51,8 @@ class GateSettings(Frozen):
     answer_tokens: PositiveInt = 128
     reasoning_tokens: PositiveInt = 4096
     """Reasoning that is still open after so many tokens never closes."""
+    seed: NonNegativeInt = 0
+    """Another gives other draws."""
     thinking: Annotated[tuple[Thinking, ...], BeforeValidator(split_names), Field(min_length=1)] = get_args(Thinking)
     reference: Annotated[Literal["BF16", "Q8_0"], BeforeValidator(upper)] = "BF16"
     """What llama.cpp serves in the source's place."""

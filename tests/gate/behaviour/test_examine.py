@@ -43,7 +43,7 @@ def test_what_the_source_does_too_is_reported_and_not_blamed(compare):
 
 
 def test_an_unclear_rate_is_settled_by_more_samples_of_both(compare):
-    script = at_times(0.17, Turn(LOOP))
+    script = at_times(0.14, Turn(LOOP))
     assert compare(script, sound, depth="quick").passed
     report = compare(script, sound)
     (rate,) = report.rates

@@ -8,16 +8,22 @@ from quantship.recipe.gate import GateSettings
 
 def with_file(tmp_path, text, **settings):
     (tmp_path / "probes.yaml").write_text(text)
-    return {probe.name: probe for probe in chosen_probes(GateSettings(probe_files=[tmp_path / "probes.yaml"], **settings))}
+    return {
+        probe.name: probe for probe in chosen_probes(GateSettings(probe_files=[tmp_path / "probes.yaml"], **settings))
+    }
 
 
 def test_each_depth_adds_to_the_one_before():
-    names = [{probe.name for probe in chosen_probes(GateSettings(depth=d))} for d in ("static", "quick", "standard", "soak")]
+    names = [
+        {probe.name for probe in chosen_probes(GateSettings(depth=d))} for d in ("static", "quick", "standard", "soak")
+    ]
     assert set() == names[0] < names[1] < names[2] < names[3]
 
 
 def test_own_probes_join_those_that_the_recipe_names(tmp_path):
-    probes = with_file(tmp_path, "probes:\n  - {name: year, ask: Name the year., expect: 1969}", probes=["sky", "essay"])
+    probes = with_file(
+        tmp_path, "probes:\n  - {name: year, ask: Name the year., expect: 1969}", probes=["sky", "essay"]
+    )
     assert list(probes) == ["sky", "essay", "year"]
     assert (probes["year"].expect, probes["year"].decisive, probes["sky"].decisive) == (("1969",), True, False)
 

@@ -27,7 +27,9 @@ def test_an_interval_holds_its_rate(case):
 def test_one_more_failure_never_helps(case):
     failed, other, samples = case
     order = ["no worse", "unclear", "worse"].index
-    assert order(standing(failed, other, samples, 0.05)) <= order(standing(min(failed + 1, samples), other, samples, 0.05))
+    assert order(standing(failed, other, samples, 0.05)) <= order(
+        standing(min(failed + 1, samples), other, samples, 0.05)
+    )
     assert standing(failed, failed, samples, 0) == "no worse"
 
 

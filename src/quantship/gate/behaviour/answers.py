@@ -19,12 +19,12 @@ def answer_jobs(probes: Sequence[Probe], sample: int, is_chat: bool) -> list[par
     return [partial(_ask, probe=probe, sample=sample, is_chat=is_chat) for probe in probes]
 
 
-def sampling(probe: Probe, sample: int, temperature: float) -> dict[str, Any]:
+def sampling(probe: Probe, sample: int, temperature: float, seed: int) -> dict[str, Any]:
     """An engine takes what is left out from the model's own settings, and from the profile."""
     if sample:
         # Probes with one seed would share their draws, and count as more evidence than they are.
-        return {"seed": zlib.crc32(f"{probe.name} {sample}".encode()) >> 1}
-    return {"temperature": temperature, "top_k": 40, "top_p": 0.95, "min_p": 0, "seed": 0}
+        return {"seed": zlib.crc32(f"{probe.name} {sample} {seed}".encode()) >> 1}
+    return {"temperature": temperature, "top_k": 40, "top_p": 0.95, "min_p": 0, "seed": seed}
 
 
 def _ask(talk: Talk, probe: Probe, sample: int, is_chat: bool) -> Answer | None:
@@ -35,11 +35,11 @@ def _ask(talk: Talk, probe: Probe, sample: int, is_chat: bool) -> Answer | None:
         parts = [{"type": "image_url", "image_url": {"url": probe.image}}, {"type": "text", "text": prompt}]
         system = [{"role": "system", "content": probe.system}] if probe.system else []
         messages = [*system, {"role": "user", "content": parts if probe.image else prompt}]
-        reply = talk.turn(CHAT, {"messages": messages, **sampling(probe, sample, probe.temperature)}, max_tokens)
+        reply = talk.turn(CHAT, {"messages": messages, **sampling(probe, sample, probe.temperature, talk.settings.seed)}, max_tokens)
     else:
         temperature = probe.temperature or (0 if probe.expect else _BASE_MODEL_TEMPERATURE)
         max_tokens = _BASE_MODEL_FACT_TOKENS if probe.expect and not probe.decisive else max_tokens
-        reply = talk.turn(COMPLETION, {"prompt": prompt, **sampling(probe, sample, temperature)}, max_tokens)
+        reply = talk.turn(COMPLETION, {"prompt": prompt, **sampling(probe, sample, temperature, talk.settings.seed)}, max_tokens)
     if is_too_long(reply):
         return None
     return Answer(

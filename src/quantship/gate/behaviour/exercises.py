@@ -18,6 +18,7 @@ ONE_MODE = "default"
 _PARALLEL_SESSIONS = 3
 _LONG_ANSWER_TOKENS = 1000
 _THINKING_SWITCH = re.compile(r"enable_thinking|(?:if|not|and|or|\() *thinking\b")
+_FOR_JUDGING = {"expect", "brief", "depth"}
 # By depth: how often each probe is asked, and how often at most where the verdict stays unclear.
 _ROUNDS = {
     "answers": {"quick": (1, 1), "standard": (2, 6), "soak": (6, 16)},
@@ -98,15 +99,15 @@ def perform(
             # Alone, each finds the start that it shares with the one before in the prompt cache.
             workers = 1 if exercise.check == "long_prompts" else SLOTS
         inputs = {
-            "probes": sha256_json([probe.model_dump() for probe in exercise.probes]),
-            "sample": sample,
+            "probes": sha256_json([probe.model_dump(exclude=_FOR_JUDGING) for probe in exercise.probes]),
+            "sample": [sample, settings.seed],
             "thinking": exercise.thinking,
             "answer tokens": [settings.answer_tokens, settings.reasoning_tokens],
             "long sessions": exercise.check == "sessions" and settings.reaches("soak"),
             "method": 2,
         }
-        detail = [*([exercise.thinking] if exercise.thinking != ONE_MODE else []), *([f"#{sample + 1}"] * bool(sample))]
-        step = server.step(exercise.check.replace("_", "-"), inputs).detailed(" ".join(detail))
+        detail = ("" if exercise.thinking == ONE_MODE else exercise.thinking, f"round {sample + 1}" if sample else "")
+        step = server.step(exercise.check.replace("_", "-"), inputs).detailed(" ".join(filter(None, detail)))
         yield from collect(store, server, settings, step, jobs, workers)
 
 

@@ -35,7 +35,7 @@ def _play(talk: Talk, probe: Probe, sample: int, thinking: str, with_tools: bool
     """Always with the model's own sampling settings, as agents are run."""
     definitions = [{"type": "function", "function": tool.model_dump(exclude={"results"})} for tool in probe.tools]
     tools = definitions if with_tools and definitions else None
-    request = sampling(probe, sample + 1, probe.temperature) | ({"tools": tools} if tools else {})
+    request = sampling(probe, sample + 1, probe.temperature, talk.settings.seed) | ({"tools": tools} if tools else {})
     if thinking in _SWITCH:
         request["chat_template_kwargs"] = dict.fromkeys(("enable_thinking", "thinking"), _SWITCH[thinking])
     messages: list[Message] = [{"role": "system", "content": probe.system}] if probe.system else []
