@@ -54,8 +54,14 @@ if __name__ == "__main__":
         for case in (case for case in CASES if set(options.words) <= set(label(*case).split())):
             document, seconds = check(session, llama, Path(folder, "recipe.yaml"), *case)
             fidelity, limits = document.get("fidelity"), document.get("limits")
-            rates = (f"{r['check']} {r['failed']}/{r['source_failed']} of {r['samples']}" for r in document.get("rates", ()))
-            findings = (f["message"] if f["severity"] == "error" else f["check"] for f in document["findings"] if f["severity"] != "info")
+            rates = (
+                f"{r['check']} {r['failed']}/{r['source_failed']} of {r['samples']}" for r in document.get("rates", ())
+            )
+            findings = (
+                f["message"] if f["severity"] == "error" else f["check"]
+                for f in document["findings"]
+                if f["severity"] != "info"
+            )
             cells = [
                 label(*case),
                 document["verdict"],

@@ -10,16 +10,13 @@ from quantship.cli.main import app
 from quantship.engine import pace
 from quantship.engine.launch import private_address
 from tests.support.scripted_models import (
-    GARBAGE,
     LOOP,
     PROSE,
     SERVING_FAULTS,
     asks,
     but,
     calls_so_far,
-    can_read,
     prompt_of,
-    reading,
     sound,
     thinking_of,
 )

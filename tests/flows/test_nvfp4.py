@@ -64,7 +64,7 @@ def speculative(default_release, session):
     profiles["absent"] = {"speculative": "mtp", "required": False}
     recipe = {
         **QUICK,
-        "gate": {"probes": ["sky", "capital", "code"], "answer_tokens": 32},
+        "gate": {"depth": "quick", "probes": ["sky", "capital", "code"], "answer_tokens": 32},
         "serve": {"llama_cpp": {"speculative": modes, "profiles": profiles}},
     }
     result = session.release(SMOLLM, "--quant", "nvfp4-gguf", recipe=recipe)

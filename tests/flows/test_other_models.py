@@ -33,7 +33,20 @@ def test_a_base_model_is_released_split_and_calibrated_on_the_users_text(session
     assert result.variants["Q4_K_M"]["parameters"] == result.variants["BF16"]["parameters"]
     assert "output_tensor" in [finding["check"] for finding in result.variants["Q4_K_M"]["findings"]]
     assert result.document["calibration"]["tokens"] == 1024
+    checked = session.run("check", parts[1], "--depth", "static", "--json")
+    assert (checked.status, len(checked.document["checked"]["files"])) == (0, 2), checked.stderr
     assert str(tmp_path) not in (result.folder / "manifest.json").read_text()
+
+
+def test_a_q8_0_reference_stands_in_for_the_source_and_the_report_says_so(session):
+    gate = {"probes": "sky, japan", "answer_tokens": 32, "reference": "q8_0", "transformers": False}
+    recipe = {**QUICK, "gate": gate, "gguf": {"imatrix": "none"}}
+    result = session.release(GPT2, "--quant", "Q5_0", recipe=recipe)
+    assert result.status == 0, result.stderr
+    assert "answers Q8_0" in result.steps_run
+    assert not {"load BF16", "benchmark Q8_0"} & {step["step"] for step in result.document["steps"]}
+    assert "A Q8_0 file was served in the source's place" in result.stderr
+    assert any("skips the run in transformers" in note["reason"] for note in result.variants["BF16"]["not_run"])
 
 
 def test_the_output_tensor_can_be_kept_whole(session, llama):
@@ -50,7 +63,7 @@ def test_a_baseline_that_fails_stops_the_release_before_any_quant(session, tmp_p
         weights.seek(-4000, 2)
         weights.write(b"\xff" * 4000)  # NaN
     result = session.release(ruined, recipe=QUICK)
-    assert (result.status, result.document["blame"]) == (1, "unknown")
+    assert (result.status, result.document["blame"]) == (1, "source")
     assert [variant["status"] for variant in result.variants.values()] == ["rejected", *["not built"] * 4]
     assert [skipped["name"] for skipped in result.document["skipped"]] == ["NVFP4"]
     assert not any(step.startswith(("imatrix", "quantize")) for step in result.steps_run)
@@ -58,7 +71,7 @@ def test_a_baseline_that_fails_stops_the_release_before_any_quant(session, tmp_p
 
 
 def test_a_vision_model_gets_a_projector_that_sees(session):
-    recipe = {**QUICK, "gate": {"probes": ["sky", "story", "capital", "picture"]}}
+    recipe = {**QUICK, "gate": {"depth": "quick", "probes": ["sky", "story", "capital", "picture"]}}
     result = session.release("HuggingFaceTB/SmolVLM-256M-Instruct", "--quant", "BF16", recipe=recipe)
     assert result.status == 0, result.stderr
     assert read_header(result.folder / result.document["projector"]).metadata["clip.has_vision_encoder"]

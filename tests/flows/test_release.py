@@ -22,6 +22,7 @@ from tests.support.forks import commit_all, faulty_fork
 from tests.support.releases import QUICK, SMOLLM, Session
 
 pytestmark = pytest.mark.real
+STEPS_OF_A_QUANT = ("quantize", "weights", "load", "parity", "fidelity", "answers", "benchmark")
 QUANTS = ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M"]
 
 
@@ -117,9 +118,9 @@ def test_a_rerun_reuses_every_step_and_prints_the_table(default_release, session
 
 
 def test_an_added_quant_costs_only_itself_and_a_rejection_exits_1(default_release, session):
-    recipe = {**QUICK, "gate": {"limits_by_variant": {"q2_k": {"max_kld": 0.01}}}}
+    recipe = {**QUICK, "gate": {"depth": "quick", "limits_by_variant": {"q2_k": {"max_kld": 0.01}}}}
     result = session.release(SMOLLM, "--quant", "Q2_K", "--quant", "q4_0", recipe=recipe)
-    assert set(result.steps_run) == {"quantize Q4_0", "answers Q4_0", "fidelity Q4_0", "benchmark Q4_0"}
+    assert set(result.steps_run) == {f"{step} Q4_0" for step in STEPS_OF_A_QUANT}
     assert (result.status, result.document["verdict"], result.document["blame"]) == (1, "fail", "quantization")
     assert [f["check"] for f in result.variants["Q2_K"]["findings"] if f["severity"] == "error"] == ["kld"]
     assert [path.name for path in result.folder.glob("Smol*")] == ["SmolLM2-135M-Instruct-Q4_0.gguf"]

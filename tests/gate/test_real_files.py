@@ -5,13 +5,15 @@ import shutil
 import subprocess
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from quantship.corpus.documents import built_in_documents
 from quantship.engine.llama_server import LlamaServer
+from quantship.gate.behaviour.examine import Subject
 from quantship.gate.fidelity import compute_reference, measure_fidelity
-from quantship.gate.gate import Trial, gate_baseline, gate_variant
+from quantship.gate.gate import Gate
+from quantship.gate.report import errors_in
+from quantship.gate.trial import Baseline, Trial
 from quantship.recipe.gate import GateSettings
 from quantship.store.store import Store
 from tests.support.files import as_artifact, change_tensors, shuffle_rows
@@ -25,47 +27,16 @@ def prepared(default_release, session, llama):
     return bf16, replace(corpus.evaluation, chunks=2)
 
 
-@pytest.fixture(scope="module")
-def baseline(prepared, session, llama):
+def test_damage_that_reaches_the_engine_shows_in_the_logits(default_release, prepared, session, llama, tmp_path):
+    """The static checks would stop it earlier, but a kernel's bug looks the same."""
     bf16, text = prepared
-    report, baseline = gate_baseline(Store(session.home), Trial("BF16", LlamaServer(llama, bf16)), text, GateSettings())
-    assert report.passed
-    return baseline
-
-
-def truncate(path):
-    with path.open("r+b") as file:
-        file.truncate(path.stat().st_size - 1000)
-
-
-def put_nan(path):
-    change_tensors(path, "blk.3.attn_norm.weight", lambda values: values.put(0, np.nan))
-
-
-def zero_the_last_norm(path):
-    change_tensors(path, "output_norm.weight", lambda values: values.fill(0))
-
-
-def scramble_one_tensor(path):
+    gate = Gate(Store(session.home), GateSettings(depth="quick", probes=["sky"], answer_tokens=16), None)
+    reference = compute_reference(gate.store, llama, bf16, text)
+    path = shutil.copyfile(default_release.variants["Q5_K_M"]["path"], tmp_path / "damaged.gguf")
     change_tensors(path, "blk.20.ffn_down.weight", shuffle_rows)
-
-
-@pytest.mark.parametrize(
-    ("damage", "caught_by"),
-    [
-        (truncate, {"file"}),
-        (put_nan, {"load"}),
-        (zero_the_last_norm, {"flood", "garbage", "kld", "top_token_agreement"}),
-        (scramble_one_tensor, {"kld"}),
-    ],
-)
-def test_a_damaged_file_is_rejected(damage, caught_by, default_release, baseline, llama, store, tmp_path):
-    path = tmp_path / "damaged.gguf"
-    shutil.copy(default_release.variants["Q5_K_M"]["path"], path)
-    damage(path)
-    report = gate_variant(store, Trial("Q4_K_M", LlamaServer(llama, as_artifact(path))), baseline, GateSettings())
-    assert caught_by <= {finding.check for finding in report.findings if finding.severity == "error"}
-    assert not report.passed
+    baseline = Baseline(Subject(gate.store, LlamaServer(llama, bf16), gate.settings), reference)
+    report = gate.variant(Trial("Q4_K_M", LlamaServer(llama, as_artifact(path))), baseline)
+    assert ("kld", "quantization") in [(error.check, error.blame) for error in errors_in(report.findings)]
     assert str(tmp_path) not in report.model_dump_json()
 
 

@@ -35,11 +35,15 @@ def _ask(talk: Talk, probe: Probe, sample: int, is_chat: bool) -> Answer | None:
         parts = [{"type": "image_url", "image_url": {"url": probe.image}}, {"type": "text", "text": prompt}]
         system = [{"role": "system", "content": probe.system}] if probe.system else []
         messages = [*system, {"role": "user", "content": parts if probe.image else prompt}]
-        reply = talk.turn(CHAT, {"messages": messages, **sampling(probe, sample, probe.temperature, talk.settings.seed)}, max_tokens)
+        reply = talk.turn(
+            CHAT, {"messages": messages, **sampling(probe, sample, probe.temperature, talk.settings.seed)}, max_tokens
+        )
     else:
         temperature = probe.temperature or (0 if probe.expect else _BASE_MODEL_TEMPERATURE)
         max_tokens = _BASE_MODEL_FACT_TOKENS if probe.expect and not probe.decisive else max_tokens
-        reply = talk.turn(COMPLETION, {"prompt": prompt, **sampling(probe, sample, temperature, talk.settings.seed)}, max_tokens)
+        reply = talk.turn(
+            COMPLETION, {"prompt": prompt, **sampling(probe, sample, temperature, talk.settings.seed)}, max_tokens
+        )
     if is_too_long(reply):
         return None
     return Answer(
