@@ -8,6 +8,10 @@ variants: [Q2_K, Q3_K_M, Q4_K_M, Q5_K_M]
 gguf:
   split_above_gb: 45  # without Xet, a file over 50 GB cannot be downloaded from the Hub
 
+gate:
+  reference: Q8_0  # half of BF16's memory
+  transformers: false
+
 benchmark:
   prompt_tokens: 256
   output_tokens: 32  # few machines hold the baseline in memory

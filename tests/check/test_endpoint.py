@@ -12,6 +12,7 @@ from quantship.engine.launch import private_address
 from tests.support.scripted_models import (
     LOOP,
     PROSE,
+    SENTENCES,
     SERVING_FAULTS,
     asks,
     but,
@@ -101,6 +102,18 @@ def test_what_a_server_does_not_offer_is_not_run_and_no_pass_where_it_is_require
     status, document = check_script(modest, "--recipe", tmp_path / "recipe.yaml")
     assert (status, list(errors(document))) == (1, ["required"])
     assert "the check tools" in errors(document)["required"]
+
+
+def test_thinking_is_not_claimed_of_a_server_that_refuses_the_switch(tmp_path):
+    script = but(lambda request: "chat_template_kwargs" in request, Turn("Unknown: chat_template_kwargs", status=400))
+    status, document = check_script(script, *only(tmp_path, "plan-a-trip"))
+    assert (status, "thinking" in {note["check"] for note in document["not_run"]}) == (0, True)
+
+
+def test_one_answer_to_every_turn_is_a_warning_live_and_fails_in_transcripts(tmp_path):
+    status, document = check_script(lambda request: Turn(SENTENCES[0]), *only(tmp_path, "plan-a-trip"))
+    assert (status, {finding["check"] for finding in document["findings"]}) == (0, {"repeat"})
+    assert list(errors(check("--transcripts", document["transcripts_path"])[1])) == ["repeat"]
 
 
 def test_the_soak_depth_finds_a_loop_that_sets_in_late():

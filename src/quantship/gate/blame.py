@@ -1,7 +1,11 @@
 """Names the first stage at which a fault appears, with a control experiment where one can tell."""
 
+from collections.abc import Callable
+from contextlib import suppress
+
 from quantship.engine.endpoint import Endpoint
 from quantship.engine.llama_server import LlamaServer
+from quantship.engine.server import Server
 from quantship.errors import BadArtifactError, QuantshipError
 from quantship.gate.behaviour.examine import Subject, examine, role_of
 from quantship.gate.report import Blame, GateReport, blamed, errors_in
@@ -21,6 +25,7 @@ _UNQUANTIZED_BITS = 15
 _SOURCE_PROMPTS, _SOURCE_TOKENS = 6, 48
 _GIVE_THE_SOURCE = "To tell the source from the file and the engine, check the file with --source."
 _ANOTHER_PASSED = "The same file passed in this engine with another profile."
+_BARE_PASSED = "The same file passes without the profile's flags."
 
 
 def of_the_file(
@@ -42,10 +47,16 @@ def of_the_file(
     return blamed(report, stage, "The source does not have this fault.")
 
 
-def of_loading(report: GateReport, trial: Trial, *, is_baseline: bool, has_source: bool) -> GateReport:
+def of_loading(
+    report: GateReport, trial: Trial, loads: Callable[[Server], bool], *, is_baseline: bool, has_source: bool
+) -> GateReport:
     server, checks = trial.server, {error.check for error in errors_in(report.findings)}
     if trial.another_profile_passed:
         return blamed(report, "profile", _ANOTHER_PASSED)
+    if bare := _without_flags(server):
+        with suppress(QuantshipError), bare.in_place_of(server):  # a large model may not start without its flags
+            if loads(bare):
+                return blamed(report, "profile", _BARE_PASSED)
     if isinstance(server, Endpoint):
         return blamed(report, "unknown", "To tell the file from the server's flags, check the file that it serves.")
     if not isinstance(server, LlamaServer) and (is_baseline or trial.is_ours):
@@ -112,9 +123,7 @@ def _is_the_profile(
     server = trial.server
     if trial.another_profile_passed:
         return _ANOTHER_PASSED
-    defaults = ServeSettings()
-    bare_profile = Profile(name="bare", args=(defaults.vllm if server.engine == "vllm" else defaults.llama_cpp).args)
-    if server.profile.inputs() in ({}, bare_profile.inputs()) or not (bare := server.with_profile(bare_profile)):
+    if not (bare := _without_flags(server)):
         return None
     try:
         with bare.in_place_of(server):
@@ -126,7 +135,13 @@ def _is_the_profile(
     skipped = {note.check for note in control.not_run} - {note.check for note in report.not_run}
     skipped &= {"tools", "thinking", "longest prompts"}
     is_spared = bool(skipped) and not any(error.check in _RUINED for error in errors_in(report.findings))
-    return "The same file passes without the profile's flags." if control.passed and not is_spared else None
+    return _BARE_PASSED if control.passed and not is_spared else None
+
+
+def _without_flags(server: Server) -> Server | None:
+    defaults = ServeSettings()
+    bare = Profile(name="bare", args=(defaults.vllm if server.engine == "vllm" else defaults.llama_cpp).args)
+    return None if server.profile.inputs() in ({}, bare.inputs()) else server.with_profile(bare)
 
 
 def _source_is_broken(report: GateReport, subject: Subject, origin: Origin, checks: set[str]) -> bool | None:

@@ -3,7 +3,7 @@ tokens or template, or cannot be scored. The caller holds the server in use."""
 
 from quantship.corpus.text import Text
 from quantship.engine.llama_server import LlamaServer
-from quantship.engine.server import EngineCrashError
+from quantship.engine.server import EngineCrashError, Server
 from quantship.errors import BadArtifactError
 from quantship.gate import blame, scoring
 from quantship.gate.behaviour.examine import Subject, examine, role_of
@@ -33,7 +33,16 @@ class Gate:
 
     def load(self, trial: Trial, *, is_baseline: bool = False) -> GateReport:
         """Starts the engine, and holds its tokens and its rendering of conversations against the source's."""
-        store, server, origin = self.store, trial.server, self.origin
+        report = self._load(trial.server)
+        if report.passed:
+            return report
+        report = blame.of_loading(
+            report, trial, lambda bare: self._load(bare).passed, is_baseline=is_baseline, has_source=bool(self.origin)
+        )
+        return report.adding(not_run(AFTER_LOAD, _EARLIER_FAILURE))
+
+    def _load(self, server: Server) -> GateReport:
+        store, origin = self.store, self.origin
         try:
             server.traits()
             expected = (
@@ -45,11 +54,7 @@ class Gate:
             notes, kernels = [_as_finding(error)], ()
         if any(server.profile.value_of(flag) is not None for flag in _TEMPLATE_FLAGS):
             notes = [_as_chosen(note) for note in notes]
-        report = report_of(notes, kernels=kernels)
-        if report.passed:
-            return report
-        report = blame.of_loading(report, trial, is_baseline=is_baseline, has_source=origin is not None)
-        return report.adding(not_run(AFTER_LOAD, _EARLIER_FAILURE))
+        return report_of(notes, kernels=kernels)
 
     def baseline(self, trial: Trial, text: Text, earlier: Earlier | None = None) -> tuple[GateReport, Baseline | None]:
         """A baseline that fails is nothing to compare with."""

@@ -106,9 +106,9 @@ def test_a_call_that_cannot_run_is_named(name, arguments, fault):
     assert fault in symptom.description
 
 
-def test_the_same_answer_is_a_loop_unless_the_question_is_the_same():
+def test_the_same_answer_is_a_fault_unless_the_question_is_the_same():
     answer = "The capital of France is Paris, on the Seine."
-    assert kinds(chat("France?", answer, "And Spain?", answer, "No, Spain!", answer)) == ["loop"]
+    assert kinds(chat("France?", answer, "And Spain?", answer, "No, Spain!", answer)) == ["repeat"]
     assert kinds(chat(*["What is the capital of France?", answer] * 3)) == []
     assert kinds(chat("Save a.", "Done.", "Save b.", "Done.", "Save c.", "Done.")) == []
 

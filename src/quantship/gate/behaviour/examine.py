@@ -144,6 +144,8 @@ def _coverage(subject: Subject, done: list[Exercise], has_source: bool) -> Notes
     sessions = [each for said in subject.said.values() for each in said if isinstance(each, Session)]
     if any(exercise.check == "sessions" for exercise in done) and not any(session.tools for session in sessions):
         notes.append(_NO_TOOLS)
+    if sessions and {each.thinking for each in done if each.check == "sessions"} - {s.thinking for s in sessions}:
+        notes.append(NotRun(check="thinking", reason="The server refuses requests that switch it on or off."))
     for exercise in done:
         if not subject.said[exercise.name]:
             notes.append(NotRun(check=exercise.check, reason="The server's context is too short for them."))

@@ -8,13 +8,12 @@ from quantship.engine.server import Server, Traits
 from quantship.files import sha256_json
 from quantship.gate.behaviour.answers import answer_jobs
 from quantship.gate.behaviour.probes import Probe, chosen_probes
-from quantship.gate.behaviour.sessions import session_jobs
+from quantship.gate.behaviour.sessions import ONE_MODE, session_jobs
 from quantship.gate.behaviour.talk import SLOTS, Talk, Transcript, collect, may_take_tools, needs_of, tokens_needed
 from quantship.gate.report import Notes, NotRun, not_run
 from quantship.recipe.gate import GateSettings
 from quantship.store.store import Store
 
-ONE_MODE = "default"
 _PARALLEL_SESSIONS = 3
 _LONG_ANSWER_TOKENS = 1000
 _THINKING_SWITCH = re.compile(r"enable_thinking|(?:if|not|and|or|\() *thinking\b")

@@ -30,6 +30,7 @@ _KINDS = {
     "leak": _Kind("leak markers"),
     "runaway": _Kind("go on into the user's turn"),
     "loop": _Kind("loop"),
+    "repeat": _Kind("give one answer to every turn"),
     "reasoning": _Kind("never close their reasoning"),
     "tool_loop": _Kind("repeat a tool call"),
     "tool_call": _Kind("make a call that cannot be used"),
@@ -104,6 +105,9 @@ def _alone(kind: str, failing: Sequence[Sample], samples: int, role: Role, is_ch
     mild: Severity = "info" if role == "source" else "warning"
     if kind in _WRONG:
         return "error" if role != "source" and any(map(_is_decisive, failing)) else "info"
+    # Our scripted user does not react to the answers, so a model that holds its ground need not be stuck.
+    if kind == "repeat":
+        return mild
     if role == "endpoint":
         return "error" if kind != "stop" or len(failing) > samples / 2 else mild
     if kind in _HABITS or kind == "stop":

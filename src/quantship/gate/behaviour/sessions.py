@@ -16,6 +16,7 @@ from quantship.gate.symptoms.session import session_symptoms
 from quantship.gate.transcript import Session
 
 Message = dict[str, Any]
+ONE_MODE = "default"
 _SWITCH = {"disabled": False, "requested": True}
 _STEPS_IN_A_TURN, _SOAK_STEPS_IN_A_TURN = 12, 30
 _SOAK_PASSES = 4
@@ -48,6 +49,8 @@ def _play(talk: Talk, probe: Probe, sample: int, thinking: str, with_tools: bool
         if not has_begun:
             return None
     error = failed.error if failed else None
+    if thinking in _SWITCH and "chat_template_kwargs" in talk.client.refused_fields:
+        thinking = ONE_MODE
     return Session(probe=probe.name, sample=sample, thinking=thinking, messages=messages, tools=tools, error=error)
 
 

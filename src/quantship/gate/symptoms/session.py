@@ -133,7 +133,7 @@ def _same_answer(turns: Sequence[_Turn]) -> Symptom | None:
             and not is_asked_alike
             and not Context("", turn.prompt).asks(_ASKS_FOR_THE_SAME)
         ):
-            return Symptom("loop", "the same answer turn after turn", excerpt(turn.text))
+            return Symptom("repeat", "the same answer turn after turn", excerpt(turn.text))
     return None
 
 

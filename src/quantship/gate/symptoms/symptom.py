@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["garbage", "flood", "empty", "leak", "runaway", "loop", "reasoning", "tool_loop", "tool_call"]
+Kind = Literal["garbage", "flood", "empty", "leak", "runaway", "loop", "repeat", "reasoning", "tool_loop", "tool_call"]
 
 _QUOTE_CHARACTERS = 200
 
