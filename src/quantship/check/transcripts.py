@@ -100,7 +100,8 @@ def _judge_answer(entry: dict[str, Any], where: str) -> list[Finding]:
 
 def _judge_conversation(entry: dict[str, Any], where: str) -> list[Finding]:
     conversation = _Conversation.model_validate(entry)
-    errors = [part.error for part in (conversation, *conversation.messages) if _is_failed_request(part)]
+    parts: list[_Conversation | _Message] = [conversation, *conversation.messages]
+    errors = [part.error for part in parts if _is_failed_request(part)]
     if not errors and not any(message.role == "assistant" for message in conversation.messages):
         raise InputError(f"{where} has no assistant turn to judge.", "Save the model's answers in the conversation.")
     messages = [

@@ -100,7 +100,7 @@ def word_classes(tokens: Sequence[str]) -> tuple[NDArray[np.intp], NDArray[np.in
 
 @functools.cache
 def _pair_scores() -> Scores:
-    scores = (np.array([list(map(int, WORD_PAIRS[name])) for name in CLASSES]) - EVEN_ODDS) * ODDS_STEP
+    scores: Scores = (np.array([list(map(int, WORD_PAIRS[name])) for name in CLASSES]) - EVEN_ODDS) * ODDS_STEP
     # Code and other languages consist of pairs without a function word, so those prove nothing.
     scores[: _COMMA + 1, : _COMMA + 1] = scores[: _COMMA + 1, : _COMMA + 1].clip(max=0)
     scores[_OTHER, :] = scores[:, _OTHER] = 0
