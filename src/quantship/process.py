@@ -21,10 +21,16 @@ LOOPBACK = "127.0.0.1"
 
 # Secrets, and settings that would change a tool's result behind the back of the step's key.
 _WITHHELD = re.compile(
-    r"HF_TOKEN|HUGGING_?FACE_(HUB_)?TOKEN|MLFLOW_.*|PREFECT_.*|QUANTSHIP_ENDPOINT_KEY"
+    r"HF_\w*TOKEN|HUGGING_?FACE_(HUB_)?TOKEN|MLFLOW_.*|PREFECT_.*|QUANTSHIP_ENDPOINT_KEY"
     r"|LLAMA_(ARG_.*|API_KEY)|NO_LOCAL_GGUF|PYTHON(PATH|HOME)|MAKEFLAGS|PIP_(USER|TARGET|PREFIX)"
 )
-_FIXED = {"DO_NOT_TRACK": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
+_FIXED = {
+    "DO_NOT_TRACK": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_TOKEN_PATH": os.devnull,  # or a tool would find the token that `hf auth login` saved
+    "PYTHONHASHSEED": "0",
+    "PYTHONUNBUFFERED": "1",
+}
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
 _STOP_SECONDS = 5
 

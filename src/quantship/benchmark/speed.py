@@ -1,5 +1,6 @@
-"""Times one stream: a request to warm up, then several, each on a prompt of its own."""
+"""Times one stream, and on request several at once. After one to warm up, each request has a prompt of its own."""
 
+import itertools
 import statistics
 import time
 import uuid
@@ -18,6 +19,14 @@ from quantship.store.store import Store
 _SPARE_TOKENS = 8
 
 
+class SweepPoint(Frozen):
+    streams: int
+    output_tokens_per_s: float
+    """Of all streams together, their prompts' time included."""
+    decode_tokens_per_s: float
+    """Of the median stream."""
+
+
 class Speed(Frozen):
     """Medians, and the standard deviation over the repeats."""
 
@@ -29,6 +38,7 @@ class Speed(Frozen):
     prefill_spread: float
     decode_tokens_per_s: float
     decode_spread: float
+    sweep: tuple[SweepPoint, ...] = ()
 
 
 class VoidTimingError(Exception):
@@ -45,14 +55,16 @@ def benchmark(store: Store, server: Server, settings: BenchmarkSettings) -> Spee
     settings = fit_to_context(settings, server.traits().context_tokens)
 
     def run(job: Job) -> None:
-        with server.running(job, Needs(settings.prompt_tokens + settings.output_tokens + _SPARE_TOKENS)) as client:
+        context_tokens = settings.prompt_tokens + settings.output_tokens + _SPARE_TOKENS
+        with server.running(job, Needs(context_tokens, slots=max(settings.streams, default=1))) as client:
             try:
                 speed = measure_speed(client, settings, server.target, job.activity)
             except (RequestRefusedError, VoidTimingError) as error:
                 raise job.failure(f"The benchmark is void: {error}") from error
         (job.folder / "speed.json").write_text(speed.model_dump_json(indent=2))
 
-    output = store.run(server.step("benchmark", {"benchmark settings": settings.model_dump(), "method": 1}), run)
+    inputs = settings.model_dump(exclude=set() if settings.streams else {"streams"})
+    output = store.run(server.step("benchmark", {"benchmark settings": inputs, "method": 1}), run)
     return Speed.model_validate_json(output.files["speed.json"].path.read_bytes())
 
 
@@ -72,18 +84,29 @@ def measure_speed(client: Client, settings: BenchmarkSettings, target: str, acti
     # Real text: random tokens make some models write invalid UTF-8, which a server holds back or refuses.
     turns = (turn["content"] for document in built_in_documents("evaluation") for turn in document["messages"])
     tokens = client.tokenize("\n\n".join(turn for turn in turns if turn.isascii()))
-    activity.total = settings.repeats + 1
-    timings = []
-    for number in range(settings.repeats + 1):
-        start = number * settings.prompt_tokens
+    activity.total = settings.repeats + 1 + sum(set(settings.streams))
+    starts = itertools.count(0, settings.prompt_tokens)
+
+    def request() -> Timing:
+        start = next(starts)
         prompt = [tokens[(start + offset) % len(tokens)] for offset in range(settings.prompt_tokens)]
-        timings.append(time_request(client, prompt, settings.output_tokens))
+        timing = time_request(client, prompt, settings.output_tokens)
         activity.advance()
+        return timing
+
+    def at_once(streams: int) -> SweepPoint:
+        began = time.perf_counter()
+        each = [timing.decode_tokens_per_s for timing in client.together([request] * streams, streams)]
+        total = streams * settings.output_tokens / (time.perf_counter() - began)
+        return SweepPoint(streams=streams, output_tokens_per_s=total, decode_tokens_per_s=statistics.median(each))
+
+    timings = [request() for _ in range(settings.repeats + 1)]
     prefill = [timing.prefill_tokens_per_s for timing in timings[1:]]
     decode = [timing.decode_tokens_per_s for timing in timings[1:]]
     return Speed(
         target=target,
-        **settings.model_dump(),
+        **settings.model_dump(exclude={"streams"}),
+        sweep=tuple(map(at_once, sorted(set(settings.streams)))),
         prefill_tokens_per_s=statistics.median(prefill),
         prefill_spread=statistics.stdev(prefill),
         decode_tokens_per_s=statistics.median(decode),

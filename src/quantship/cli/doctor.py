@@ -13,7 +13,7 @@ from quantship.cli.terminal import format_bytes, make_console
 from quantship.errors import ExitStatus
 from quantship.locations import home_folder, toolchains_folder
 from quantship.process import without_credentials
-from quantship.publish.tracking_uri import tracking_uri
+from quantship.tracking.uri import tracking_uri
 from quantship.target.machine import Machine, this_machine
 from quantship.toolchains.llama_cpp import pinned_is_built
 from quantship.toolchains.llama_cpp_build import choose_backend, find_compiler

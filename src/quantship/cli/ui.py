@@ -13,7 +13,7 @@ from quantship.cli.terminal import make_console, showing_progress
 from quantship.engine.launch import require_free
 from quantship.locations import home_folder
 from quantship.process import LOOPBACK, Job, describe_exit, without_credentials
-from quantship.publish.tracking_uri import EXPERIMENT, tracking_uri
+from quantship.tracking.uri import EXPERIMENT, tracking_uri
 
 _START_SECONDS = 180
 

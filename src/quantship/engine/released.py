@@ -10,7 +10,7 @@ from quantship.engine.llama_server import LlamaServer
 from quantship.engine.server import Server
 from quantship.engine.vllm_server import VllmServer
 from quantship.errors import InputError, did_you_mean
-from quantship.manifest.model import RunEntry, SourceEntry
+from quantship.manifest.model import RunEntry, SourceEntry, VariantEntry
 from quantship.manifest.released import Released
 from quantship.profile.profile import EngineName, Profile, profiles_for
 from quantship.recipe.model import Recipe
@@ -42,7 +42,7 @@ def choose_run(released: Released, profile: str | None, engine: EngineName | Non
         verdict="pass",
         status="passed",
     )
-    passed = [run for run in entry.runs or (only,) if run.verdict == "pass"]
+    passed = [run for run in entry.runs or (only,) if run.verdict == "pass" or _is_waived(run, entry)]
     matching = [run for run in passed if engine in (None, run.engine) and profile in (None, run.profile.name)]
     if not matching:
         wanted = " ".join(filter(None, (engine and f"in {engine}", profile and f"with the profile {profile}")))
@@ -57,6 +57,10 @@ def choose_run(released: Released, profile: str | None, engine: EngineName | Non
     )
 
 
+def _is_waived(run: RunEntry, entry: VariantEntry) -> bool:
+    return bool(entry.waivers) and run.profile.required and run.release == entry.release
+
+
 def released_server(
     store: Store, released: Released, profile_name: str | None, engine: EngineName | None, own: Recipe | None
 ) -> Server:
@@ -66,6 +70,8 @@ def released_server(
     weights = released.verified(store.home)
     profile = _profile(run, released.entry.name, own)
     draft = _obtain(store, run.draft, profile.speculative.draft, recipe) if run.draft and profile.speculative else None
+    for waiver in released.entry.waivers:
+        progress.note(f"It failed the check {waiver.check}, and was released by a waiver: {waiver.reason}")
     if released.entry.clearance == "none":
         progress.note("It was gated at the static depth: it has loaded, and has answered nothing.")
     if run.engine == "vllm" and isinstance(weights, Export):

@@ -2,14 +2,17 @@
 
 from typing import Any, Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue, field_validator
 
 from quantship.benchmark.speed import Speed
 from quantship.frozen import Frozen
 from quantship.gate.report import Blame, Fidelity, Finding, NotRun, Rate, Verdict
 from quantship.profile.profile import EngineName, Profile
 from quantship.recipe.gate import Limits
+from quantship.recipe.publish import RepoKind
+from quantship.source.card import SourceCard
 from quantship.target.machine import Machine
+from quantship.variant.names import FP8, NVFP4
 
 MANIFEST_NAME = "manifest.json"
 Clearance = Literal["public", "private", "none"]
@@ -19,6 +22,13 @@ class FileEntry(Frozen):
     path: str
     size_bytes: int
     sha256: str
+
+    @field_validator("path")
+    @classmethod
+    def _inside_the_folder(cls, path: str) -> str:
+        if path.startswith("/") or ".." in path.split("/"):
+            raise ValueError("the path leads out of the folder")
+        return path
 
 
 class SourceEntry(Frozen):
@@ -62,6 +72,17 @@ class RunEntry(Frozen):
     limits: Limits | None = None
     speed: Speed | None = None
     transcripts: str | None = None
+    release: str | None = None
+    """In a published manifest: the release that measured it."""
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.engine, self.target, self.profile.name
+
+
+class Waiver(Frozen):
+    check: str
+    reason: str
 
 
 class KnownIssue(Frozen):
@@ -90,6 +111,13 @@ class VariantEntry(Frozen):
     clearance: Clearance | None = None
     """Where it may be published. None in a manifest from before this key."""
     waiver: str | None = None
+    """Why a checkpoint may be public without a pass in vLLM."""
+    waivers: tuple[Waiver, ...] = ()
+    """The failed checks in spite of which it is released."""
+    withdrawn: str | None = None
+    """Why it was taken off the Hub."""
+    release: str | None = None
+    """In a published manifest: the release that made it."""
     folder: str | None = None
     """The name of the release folder that its paths start from."""
     path: str | None = None
@@ -111,9 +139,39 @@ class VariantEntry(Frozen):
     transcripts: str | None = None
     runs: tuple[RunEntry, ...] = ()
 
+    @property
+    def standing(self) -> str:
+        """In a word or two, for a table."""
+        if self.withdrawn or self.waivers:
+            return "withdrawn" if self.withdrawn else "fail, waived"
+        return "pass" if self.verdict == "pass" else self.status
+
+
+class Provenance(Frozen):
+    """What one release was made with."""
+
+    recipe: dict[str, Any]
+    tools: dict[str, str]
+    machine: Machine
+    calibration: TextEntry | None
+    evaluation: TextEntry
+    imatrix: FileEntry | None
+
+    @classmethod
+    def of(cls, manifest: "Manifest") -> "Provenance":
+        return cls(**{name: getattr(manifest, name) for name in cls.model_fields})
+
+
+class Publication(Frozen):
+    repo: str
+    tag: str
+    previous_tag: str | None
+
 
 class Manifest(Frozen):
     schema_version: Literal[1] = 1
+    release: str | None = None
+    """Its id. None in a manifest from before this key."""
     verdict: Verdict
     blame: Blame | None
     source: SourceEntry
@@ -132,3 +190,26 @@ class Manifest(Frozen):
     """The matrix that was used. It is in the folder only where it is among `files`."""
     files: tuple[FileEntry, ...]
     """Every other file in the folder."""
+    held_back: tuple[FileEntry, ...] = ()
+    """The projector and the matrix, where only a waiver would bring them into the folder."""
+    source_card: SourceCard = SourceCard()
+    context_tokens: int | None = None
+    kv_bytes_per_token: int | None = None
+    earlier: dict[str, Provenance] = Field(default_factory=dict)
+    """In a published manifest: the other releases that its variants and runs come from, by id."""
+    publication: Publication | None = None
+
+    @property
+    def kind(self) -> RepoKind:
+        names = {entry.name for entry in self.variants[1:]}
+        return "NVFP4" if names == {NVFP4} else "FP8" if names == {FP8} else "GGUF"
+
+    @property
+    def released(self) -> list[VariantEntry]:
+        return [entry for entry in self.variants if entry.released]
+
+    def provenance(self, release: str | None) -> Provenance:
+        return self.earlier.get(release or "") or Provenance.of(self)
+
+    def as_bytes(self) -> bytes:
+        return f"{self.model_dump_json(indent=2)}\n".encode()

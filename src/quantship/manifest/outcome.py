@@ -1,6 +1,6 @@
 """How far one variant got, and its entry in the manifest."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -135,7 +135,7 @@ class Outcome:
             if self.is_rejected
             else "not built",
             blame=self.blame,
-            known_issues=tuple(_known_issues(runs)),
+            known_issues=tuple(known_issues_of(run for run in runs if not run.profile.required)),
             findings=tuple(note for note in notes if isinstance(note, Finding)),
             not_run=tuple(note for note in notes if isinstance(note, NotRun)),
             released=released,
@@ -210,8 +210,8 @@ def _notes_of(runs: tuple[RunEntry, ...]) -> Iterator[Finding | NotRun]:
                 yield Finding(check=finding.check, severity=severity, message=message)
 
 
-def _known_issues(runs: tuple[RunEntry, ...]) -> Iterator[KnownIssue]:
-    for run in (run for run in runs if not run.profile.required):
+def known_issues_of(runs: Iterable[RunEntry]) -> Iterator[KnownIssue]:
+    for run in runs:
         for error in errors_in(run.findings):
             where = {"engine": run.engine, "target": run.target, "profile": run.profile.name}
             yield KnownIssue(**where, check=error.check, message=error.message, blame=error.blame)

@@ -66,8 +66,12 @@ def find_released(path: Path) -> Released:
 
 
 def read_manifest(path: Path) -> Manifest:
+    return parse_manifest(read_text(path), str(path))
+
+
+def parse_manifest(text: str, path: str) -> Manifest:
     try:
-        return Manifest.model_validate(parse_json_object(read_text(path), str(path)))
+        return Manifest.model_validate(parse_json_object(text, path))
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(

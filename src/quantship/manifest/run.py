@@ -10,6 +10,7 @@ from quantship.manifest.model import FileEntry, RunEntry, SourceEntry
 from quantship.profile.profile import EngineName, Profile
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.hub import HubRepo
+from quantship.target.catalog import CPU
 
 NOT_REACHED = GateReport(findings=(), not_run=(NotRun(check="gate", reason="It was not reached."),))
 NOT_TIMED = NotRun(check="benchmark", reason="Only a file that has answered and passed is timed.")
@@ -39,7 +40,9 @@ class Run:
 
     @property
     def transcripts(self) -> str | None:
-        name = run_label(self.variant, self.engine, self.profile.name).replace(" ", "-")
+        # With the target, since a repo can hold the runs of several.
+        words = [run_label(self.variant, self.engine, self.profile.name), *([] if self.target == CPU else [self.target])]
+        name = " ".join(words).replace(" ", "-")
         return f"transcripts/{name}.jsonl" if self.report and self.report.transcripts else None
 
     def entry(self) -> RunEntry:

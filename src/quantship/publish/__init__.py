@@ -1,1 +1,1 @@
-"""Where a release goes: a folder in the Hub's layout, and MLflow."""
+"""Where a release goes: a folder in the Hub's layout, and the Hub."""

@@ -18,6 +18,7 @@ from quantship.frozen import Frozen
 from quantship.recipe.fields import LocalPath, Names, Packages, Private, Strings, TargetNames, beside_the_recipe, upper
 from quantship.recipe.gate import GateSettings
 from quantship.recipe.modelopt import ModelOptSettings
+from quantship.recipe.publish import PublishSettings
 from quantship.recipe.serve import ServeSettings
 from quantship.recipe.vllm import VllmSettings
 
@@ -74,11 +75,17 @@ class GgufSettings(Frozen):
         return value.lower() if isinstance(value, str) and value.lower() in ("compute", "none") else value
 
 
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, int) else value
+
+
 class BenchmarkSettings(Frozen):
     prompt_tokens: Annotated[int, Field(ge=8)] = 512
     output_tokens: Annotated[int, Field(ge=8)] = 128
     repeats: Annotated[int, Field(ge=2)] = 3
     """Timed requests, after one to warm up."""
+    streams: Annotated[tuple[Annotated[int, Field(ge=1, le=256)], ...], BeforeValidator(_listed)] = ()
+    """Numbers of requests at once, for a sweep beside the figures for one stream."""
 
 
 class LlamaCppSettings(Frozen):
@@ -131,6 +138,7 @@ class Recipe(Frozen):
     llama_cpp: LlamaCppSettings = LlamaCppSettings()
     vllm: VllmSettings = VllmSettings()
     serve: ServeSettings = ServeSettings()
+    publish: PublishSettings = PublishSettings()
 
     @model_validator(mode="before")
     @classmethod

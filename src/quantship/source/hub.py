@@ -2,7 +2,6 @@
 
 import errno
 import hashlib
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from quantship.files import BLOCK_BYTES, link_or_copy, sha256_file
 from quantship.progress import Activity
 
 RepoType = Literal["model", "dataset"]
-_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 _RETRY = "Run again later; finished files are kept."
 
 
@@ -28,7 +27,8 @@ _RETRY = "Run again later; finished files are kept."
 class HubFile:
     size_bytes: int
     checksum: str
-    """SHA-256 for a large file; for one that lies in git itself, its blob's SHA-1."""
+    """SHA-256 for a large file; for one that lies in git itself, its blob's id."""
+    is_large: bool
 
 
 @dataclass(frozen=True)
@@ -101,9 +101,13 @@ def open_repo(repo_id: str, revision: str | None, repo_type: RepoType = "model")
                 "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a local path.",
             ) from error
         assert commit is not None
-        entries = list(api.list_repo_tree(repo_id, revision=commit, repo_type=repo_type, recursive=True))
+        return list_repo(repo_id, commit, repo_type)
+
+
+def list_repo(repo_id: str, commit: str, repo_type: RepoType = "model") -> HubRepo:
+    entries = HfApi().list_repo_tree(repo_id, revision=commit, repo_type=repo_type, recursive=True)
     files = {
-        entry.path: HubFile(entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
+        entry.path: HubFile(entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id, bool(entry.lfs))
         for entry in entries
         if isinstance(entry, RepoFile) and not entry.path.startswith("/") and ".." not in entry.path.split("/")
     }
@@ -114,9 +118,10 @@ def _verified_sha256(path: Path, expected: HubFile) -> str | None:
     if not path.is_file() or path.stat().st_size != expected.size_bytes:
         return None
     sha256 = sha256_file(path)
-    if re.fullmatch(r"[0-9a-f]{64}", expected.checksum):
+    if expected.is_large:
         return sha256 if sha256 == expected.checksum else None
-    blob = hashlib.sha1(f"blob {expected.size_bytes}\0".encode(), usedforsecurity=False)
+    algorithm = "sha256" if len(expected.checksum) == len(sha256) else "sha1"
+    blob = hashlib.new(algorithm, f"blob {expected.size_bytes}\0".encode(), usedforsecurity=False)
     with path.open("rb") as file:
         while block := file.read(BLOCK_BYTES):
             blob.update(block)
@@ -143,11 +148,11 @@ def hub_errors_as_ours(repo_id: str, repo_type: RepoType, revision: str | None =
 def _from_response(error: hub_errors.HfHubHTTPError, repo: str, revision: str | None) -> QuantshipError:
     status = error.response.status_code
     if isinstance(error, hub_errors.GatedRepoError):
-        return InputError(f"The {repo} is gated.", f"Ask for access on its Hub page, then {_LOG_IN}.")
+        return InputError(f"The {repo} is gated.", f"Ask for access on its Hub page, then {LOG_IN}.")
     if revision and status == 404 and not isinstance(error, hub_errors.RepositoryNotFoundError):
         return InputError(f"The {repo} has no revision {revision}.", "Name a branch, a tag or a commit of it.")
     if status in (401, 403, 404):
         return InputError(
-            f"The Hub has no {repo} that you can read (HTTP {status}).", f"Check the name; if it is private, {_LOG_IN}."
+            f"The Hub has no {repo} that you can read (HTTP {status}).", f"Check the name; if it is private, {LOG_IN}."
         )
     return ServiceError(f"The Hub answered HTTP {status} for the {repo}.", _RETRY)

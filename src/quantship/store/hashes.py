@@ -22,6 +22,12 @@ def hash_user_files(home: Path, paths: Sequence[Path], title: str) -> list[str]:
     return [memo.read_text() for memo in memos]
 
 
+def remember_hash(home: Path, path: Path, sha256: str) -> None:
+    """For a file that the store has just vouched for."""
+    if not (memo := _memo(home, path)).is_file():
+        write_atomically(memo, sha256)
+
+
 def _memo(home: Path, path: Path) -> Path:
     # The change time also moves when a tool restores the modification time.
     status = path.stat()

@@ -14,6 +14,10 @@ _ALIASES = {"Q2": "Q2_K", "Q6": "Q6_K", "Q8": "Q8_0"} | {
 }
 
 
+def uses_imatrix(name: str) -> bool:
+    return name not in (BASELINE, *MODELOPT_VARIANTS)
+
+
 def canonical_name(name: str) -> str:
     name = name.strip().upper().replace("-", "_")
     return _ALIASES.get(name, name)

@@ -1,0 +1,108 @@
+"""The model card, and the recipe that reproduces the release."""
+
+import math
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import yaml
+
+from quantship.card import choice, commands, evidence
+from quantship.card.plots import plots
+from quantship.card.table import profiles_table, variants_table
+from quantship.card.text import Markdown, code_block, format_bytes, render
+from quantship.manifest.model import Manifest
+from quantship.manifest.names import CARD_NAME, QUALITY_PLOT, RECIPE_NAME, SPEED_PLOT
+from quantship.recipe.model import Recipe
+from quantship.recipe.publish import PublishSettings
+from quantship.source.card import SourceCard
+from quantship.variant.gguf.imatrix import IMATRIX_NAME
+
+_HUB = "https://huggingface.co"
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+
+
+def documents(home: Path, manifest: Manifest) -> dict[str, bytes]:
+    """By their paths in the folder."""
+    drawn = plots(home, manifest)
+    changed = _without(manifest.recipe, Recipe().public())
+    recipe = yaml.safe_dump({"version": manifest.recipe.get("version", 1), **changed}, sort_keys=False)
+    return drawn | {CARD_NAME: model_card(manifest, drawn).encode(errors="replace"), RECIPE_NAME: recipe.encode()}
+
+
+def settings_of(manifest: Manifest) -> PublishSettings:
+    return PublishSettings.model_validate(manifest.recipe.get("publish") or {})
+
+
+def model_card(manifest: Manifest, drawn: Collection[str]) -> str:
+    settings, source = settings_of(manifest), manifest.source
+    base = settings.base_model or source.repo
+    speed = next((run.speed for entry in manifest.variants for run in entry.runs if run.speed), None)
+    body = render(
+        "card.md.j2",
+        manifest=manifest,
+        base=base,
+        base_url=Markdown(f"{_HUB}/{quote(base or '')}"),
+        files_url=f"{_HUB}/{quote(manifest.publication.repo)}/blob/main/" if manifest.publication else "",
+        card_text=Markdown((settings.card_text or "").strip()),
+        table=variants_table(manifest),
+        profiles=profiles_table(manifest),
+        speed=speed,
+        quality_plot=Markdown(QUALITY_PLOT if QUALITY_PLOT in drawn else ""),
+        speed_plot=Markdown(SPEED_PLOT if SPEED_PLOT in drawn else ""),
+        choices=choice.choices(manifest),
+        context_tokens=choice.context_tokens(manifest),
+        commands=commands.run_commands(manifest),
+        reproduce=commands.reproducing_command(manifest),
+        evidence=evidence,
+        code_block=code_block,
+        format_bytes=format_bytes,
+        trusted=Markdown,
+    )
+    own = {"library_name": "gguf" if manifest.kind == "GGUF" else "vllm", "tags": _tags(manifest)}
+    return front_matter(hub_metadata(settings, manifest.source_card, base) | own) + body
+
+
+def summary(manifest: Manifest) -> str:
+    """The table and the rejections, in Markdown."""
+    return render("summary.md.j2", manifest=manifest, table=variants_table(manifest), evidence=evidence)
+
+
+def hub_metadata(settings: PublishSettings, card: SourceCard, base: str | None) -> dict[str, Any]:
+    """The source's evaluation results and access form do not carry over."""
+    own = settings.model_dump(include=set(_LICENCE_KEYS), exclude_none=True)
+    metadata = {
+        **({} if settings.license else card.model_dump(include=set(_LICENCE_KEYS))),
+        **own,
+        "base_model": base,
+        "base_model_relation": base and "quantized",
+        "pipeline_tag": card.pipeline_tag or "text-generation",
+        "language": list(card.language),
+    }
+    return {key: value for key, value in metadata.items() if value}
+
+
+def front_matter(metadata: Mapping[str, Any]) -> str:
+    return f"---\n{yaml.dump(dict(metadata), Dumper=_OneLineDumper, sort_keys=False, width=math.inf)}---\n"
+
+
+class _OneLineDumper(yaml.SafeDumper):
+    """The Hub ends the metadata at the first line of three dashes, even inside a value."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
+
+
+def _tags(manifest: Manifest) -> list[str]:
+    has_imatrix = any(file.path == IMATRIX_NAME for file in manifest.files)
+    made_by = (["imatrix"] if has_imatrix else []) if manifest.kind == "GGUF" else ["modelopt"]
+    return [manifest.kind.lower(), *made_by, "quantized", "quantship"]
+
+
+def _without(section: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    changed = {key: value for key, value in section.items() if key not in defaults or value != defaults[key]}
+    return {
+        key: _without(value, defaults[key]) if isinstance(value, dict) and isinstance(defaults.get(key), dict) else value
+        for key, value in changed.items()
+    }

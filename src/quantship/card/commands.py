@@ -1,0 +1,117 @@
+"""How to run a release, and whether the gate has run it so."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from quantship.card.choice import advisable
+from quantship.card.text import shell_line
+from quantship.manifest.model import Manifest, RunEntry, VariantEntry
+from quantship.manifest.names import RECIPE_NAME, SERVE_RECIPE_NAME
+from quantship.variant.names import CHECKPOINT_VARIANTS
+
+_USUAL = "Q4_K_M"
+_NOT_TESTED = "not tested"
+
+
+@dataclass(frozen=True)
+class Command:
+    engine: str
+    tested: str
+    lines: list[str]
+    note: str = ""
+
+
+def run_commands(manifest: Manifest) -> list[Command]:
+    entries = advisable(manifest) or manifest.released
+    if not entries:
+        return []
+    entry = next((entry for entry in entries if entry.name == _USUAL), entries[0])
+    return list(_of_a_checkpoint(manifest, entry) if entry.name in CHECKPOINT_VARIANTS else _of_a_gguf(manifest, entry))
+
+
+def reproducing_command(manifest: Manifest) -> list[str]:
+    source, publication = manifest.source, manifest.publication
+    pinned = f"{source.repo}@{source.commit}" if source.repo else f"./{source.name}"
+    fetch = [shell_line(["hf", "download", publication.repo, RECIPE_NAME, "--local-dir", "."])] if publication else []
+    return [*fetch, shell_line(["quantship", "release", pinned, "--recipe", RECIPE_NAME])]
+
+
+def fork_of(manifest: Manifest, entry: VariantEntry) -> str | None:
+    made = manifest.provenance(entry.release)
+    settings = made.recipe.get("llama_cpp") or {}
+    where = settings.get("git") or (settings.get("path") and f"an unpublished checkout, {settings['path']}")
+    return f"{where}, at {made.tools.get('llama.cpp', 'an unknown commit')}" if where else None
+
+
+def _of_a_gguf(manifest: Manifest, entry: VariantEntry) -> Iterator[Command]:
+    repo = manifest.publication.repo if manifest.publication else None
+    run, fork = _passing_run(entry, "llama.cpp"), fork_of(manifest, entry)
+    projector = [manifest.projector] if manifest.projector else []
+    files = [*(file.path for file in entry.files), *projector]
+    fetch = [shell_line(["hf", "download", repo, *files, "--local-dir", "."])] if repo else []
+    serve = ["llama-server", "--model", entry.path, "--jinja", *(["--mmproj", *projector] if projector else [])]
+    notes = [fork and f"It was made and tested with a fork of llama.cpp, which you may need: {fork}.", _local(run)]
+    yield Command("llama.cpp", _tested(run), [*fetch, _with_profile(serve, run)], " ".join(filter(None, notes)))
+
+    if len(entry.files) > 1:
+        whole = f"{entry.name}.gguf"
+        merge = shell_line(["llama-gguf-split", "--merge", entry.path, whole])
+        lines, note = [merge, *_from_a_modelfile(manifest, whole)], "Merge the parts first."
+    elif repo:
+        lines, note = [shell_line(["ollama", "run", f"hf.co/{repo}:{entry.path}"])], ""
+    else:
+        lines, note = _from_a_modelfile(manifest, str(entry.path)), ""
+    yield Command("Ollama", _NOT_TESTED, lines, f"{note} {'It may lack what the fork adds.' if fork else ''}".strip())
+
+    base = manifest.recipe.get("publish", {}).get("base_model") or manifest.source.repo or f"./{manifest.source.name}"
+    note = "Not every release of vLLM reads GGUF by itself. An NVFP4 or FP8 checkpoint suits it better."
+    yield Command("vLLM", _NOT_TESTED, [shell_line(["vllm", "serve", f"./{entry.path}", "--tokenizer", base])], note)
+
+
+def _of_a_checkpoint(manifest: Manifest, entry: VariantEntry) -> Iterator[Command]:
+    repo = manifest.publication.repo if manifest.publication else None
+    run, repack = _passing_run(entry, "vllm"), _passing_run(entry, "llama.cpp")
+    trusts = manifest.provenance(entry.release).recipe.get("source", {}).get("allow_code")
+    notes = [
+        f"{SERVE_RECIPE_NAME} has the flags for every profile and target.",
+        run and run.kernels and f"vLLM chose these kernels: {', '.join(run.kernels)}.",
+        trusts and "The checkpoint holds Python files of the source's.",
+        _local(run),
+    ]
+    serve = _with_profile(["vllm", "serve", repo or "."], run)
+    yield Command("vLLM", _tested(run), [serve], " ".join(note for note in notes if isinstance(note, str) and note))
+
+    folder, file = repo.partition("/")[2] if repo else ".", f"{manifest.source.name}-{entry.name}.gguf"
+    fetch = [shell_line(["hf", "download", repo, "--local-dir", folder])] if repo else []
+    convert = shell_line(["python", "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", file])
+    lines = [*fetch, convert, _with_profile(["llama-server", "--model", file, "--jinja"], repack)]
+    fork = fork_of(manifest, entry)
+    note = "Its converter repacks the weights; activations stay unquantized."
+    yield Command("llama.cpp", _tested(repack), lines, note + (f" It was tested with a fork: {fork}." if fork else ""))
+    yield Command("Ollama", _NOT_TESTED, _from_a_modelfile(manifest, file), "From the repack above.")
+
+
+def _passing_run(entry: VariantEntry, engine: str) -> RunEntry | None:
+    runs = (run for run in entry.runs if run.engine == engine and run.verdict == "pass")
+    return next((run for run in runs if not run.profile.speculative), None)
+
+
+def _tested(run: RunEntry | None) -> str:
+    if run is None or run.speed is None:
+        return _NOT_TESTED
+    return f"tested on {run.target} with {run.engine_version[:9] if run.engine == 'llama.cpp' else run.engine_version}"
+
+
+def _local(run: RunEntry | None) -> str | None:
+    return "The flags name files that are not in the release." if run and run.names_local_files else None
+
+
+def _with_profile(words: list[str | None], run: RunEntry | None) -> str:
+    settings = [f"{name}={value}" for name, value in run.profile.env.items()] if run else []
+    return shell_line([*(["env", *settings] if settings else []), *words, *(run.profile.args if run else ())])
+
+
+def _from_a_modelfile(manifest: Manifest, file: str) -> list[str]:
+    name = re.sub(r"[^a-z0-9.]+", "-", manifest.source.name.lower()).strip("-.") or "model"
+    return [f"{shell_line(['echo', f'FROM ./{file}'])} > Modelfile", f"ollama create {name} && ollama run {name}"]

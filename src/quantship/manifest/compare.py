@@ -1,0 +1,91 @@
+"""What changed between two releases."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from pydantic import JsonValue
+
+from quantship.frozen import Frozen
+from quantship.manifest.model import Manifest, VariantEntry
+
+
+class Change(Frozen):
+    key: str
+    a: JsonValue
+    b: JsonValue
+
+
+class VariantChange(Frozen):
+    name: str
+    files: Literal["same", "changed", "added", "removed"]
+    changes: tuple[Change, ...]
+
+
+class Comparison(Frozen):
+    schema_version: Literal[1] = 1
+    a: str | None
+    b: str | None
+    inputs: tuple[Change, ...]
+    """Source, texts, tools, recipe and machine."""
+    same_evaluation: bool
+    """Where it is false, the two releases' quality figures are on different scales."""
+    variants: tuple[VariantChange, ...]
+
+
+def compare(a: Manifest, b: Manifest) -> Comparison:
+    before, after = ({entry.name: entry for entry in manifest.variants} for manifest in (a, b))
+    return Comparison(
+        a=a.release,
+        b=b.release,
+        inputs=tuple(_changes(_inputs(a), _inputs(b))),
+        same_evaluation=(a.evaluation.sha256, a.evaluation.tokens) == (b.evaluation.sha256, b.evaluation.tokens),
+        variants=tuple(_variant(name, before.get(name), after.get(name)) for name in before | after),
+    )
+
+
+def _inputs(manifest: Manifest) -> dict[str, JsonValue]:
+    sections = manifest.model_dump(mode="json", include={"calibration", "evaluation", "tools", "recipe", "machine"})
+    source = manifest.source.model_dump(mode="json") | {"files": {f.path: f.sha256 for f in manifest.source.files}}
+    return dict(_flat({"source": source, **sections}))
+
+
+def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, JsonValue]]:
+    for key, value in section.items():
+        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+
+
+def _changes(a: Mapping[str, JsonValue], b: Mapping[str, JsonValue]) -> Iterator[Change]:
+    return (Change(key=key, a=a.get(key), b=b.get(key)) for key in {**a, **b} if a.get(key) != b.get(key))
+
+
+def _variant(name: str, a: VariantEntry | None, b: VariantEntry | None) -> VariantChange:
+    changes = tuple(_changes(_figures(a), _figures(b)))
+    if a is None or b is None:
+        return VariantChange(name=name, files="added" if b else "removed", changes=changes)
+    is_same = [file.sha256 for file in a.files] == [file.sha256 for file in b.files]
+    return VariantChange(name=name, files="same" if is_same else "changed", changes=changes)
+
+
+def _figures(entry: VariantEntry | None) -> dict[str, JsonValue]:
+    if entry is None:
+        return {}
+    figures: dict[str, JsonValue] = {
+        "verdict": entry.standing,
+        "blame": entry.blame,
+        "size_bytes": entry.size_bytes,
+        "bits_per_weight": entry.bits_per_weight,
+    }
+    for severity in ("error", "warning"):
+        checks = sorted({finding.check for finding in entry.findings if finding.severity == severity})
+        figures[f"{severity}s"] = ", ".join(checks) or None
+    if fidelity := entry.fidelity:
+        figures["perplexity"] = fidelity.perplexity
+        if fidelity.method != "reference":
+            kld = "top_k_kld" if fidelity.method == "top-k estimate" else "kld"
+            figures |= {kld: fidelity.kld, "top_token_agreement": fidelity.top_token_agreement}
+    for run in entry.runs:
+        where = f"{run.target}, {run.engine}" + ("" if run is entry.runs[0] else f", {run.profile.name}")
+        if run.speed:
+            figures[f"prefill_tokens_per_s ({where})"] = run.speed.prefill_tokens_per_s
+            figures[f"decode_tokens_per_s ({where})"] = run.speed.decode_tokens_per_s
+    return figures

@@ -1,0 +1,174 @@
+"""What a repo's manifest becomes when a release joins what is published there, or when a variant is withdrawn.
+
+Every variant and run in the result names the release that made it. The files that are rendered are left out.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from quantship.gate.report import Finding, errors_in
+from quantship.manifest.model import FileEntry, Manifest, Provenance, RunEntry, VariantEntry
+from quantship.manifest.outcome import known_issues_of
+from quantship.source.selection import LICENCE_PATTERNS, matching
+from quantship.variant.gguf.imatrix import IMATRIX_NAME
+from quantship.variant.names import CHECKPOINT_VARIANTS, uses_imatrix
+
+_UNRELEASED = {"released": False, "clearance": "none", "path": None}
+
+
+def is_same_source(one: Manifest, other: Manifest) -> bool:
+    is_same_commit = one.source.commit is not None and one.source.commit == other.source.commit
+    return is_same_commit or set(one.source.files) == set(other.source.files)
+
+
+def holds(published: Manifest, release: Manifest, *, reinstate: bool = False) -> bool:
+    """Whether publishing `release` would add nothing."""
+    there = {entry.name: entry for entry in published.variants}
+
+    def is_there(entry: VariantEntry) -> bool:
+        old = there.get(entry.name)
+        if old is None or old.files != entry.files:
+            return False
+        return set(entry.waivers) <= set(old.waivers) if old.released else bool(old.withdrawn) and not reinstate
+
+    is_current = release.release == published.release
+    is_known = published.recipe == release.recipe if is_current else release.release in published.earlier
+    return is_known and all(is_there(entry) for entry in release.variants if entry.released)
+
+
+def merge(release: Manifest, published: Manifest | None, *, reinstate: bool = False) -> Manifest:
+    """What was published from another source is superseded whole."""
+    new = _stamped(release)
+    if published is None or not is_same_source(release, published):
+        return _with_variants([new], new.variants)
+    old = _stamped(published)
+    before = {entry.name: entry for entry in old.variants}
+    variants = [_joined(entry, before.pop(entry.name, None), reinstate) for entry in new.variants]
+    return _with_variants([new, old], [*variants, *before.values()])
+
+
+def withdraw(published: Manifest, names: Sequence[str], reason: str) -> Manifest:
+    old, gone = _stamped(published), {**_UNRELEASED, "withdrawn": reason}
+    return _with_variants([old], [e.model_copy(update=gone) if e.name in names else e for e in old.variants])
+
+
+def combine(manifests: Sequence[Manifest]) -> Manifest:
+    """The folders of one release as a whole. Its `files` are the first folder's."""
+    baseline = manifests[0].variants[0]
+    runs = {run.key: run for manifest in manifests for run in manifest.variants[0].runs}
+    others = (entry for manifest in manifests for entry in manifest.variants[1:])
+    variants = (baseline.model_copy(update={"runs": tuple(runs.values())}), *others)
+    return manifests[0].model_copy(update=_verdict_of(variants) | {"variants": variants})
+
+
+def _stamped(manifest: Manifest) -> Manifest:
+    def stamp(entry: VariantEntry) -> VariantEntry:
+        runs = tuple(run.model_copy(update={"release": run.release or manifest.release}) for run in entry.runs)
+        return entry.model_copy(update={"release": entry.release or manifest.release, "runs": runs})
+
+    return manifest.model_copy(update={"variants": tuple(map(stamp, manifest.variants))})
+
+
+def _joined(new: VariantEntry, old: VariantEntry | None, reinstate: bool) -> VariantEntry:
+    if old is None:
+        return new
+    if new.files != old.files:
+        # A build that failed takes no working file away.
+        return old if not new.released and (old.released or old.withdrawn) else new
+    if old.withdrawn and not (reinstate and new.released):
+        return old
+    if new.released or not old.released or _refutes(new, old):
+        return _with_runs_of(old, new)
+    return _with_runs_of(new, old)
+
+
+def _refutes(new: VariantEntry, old: VariantEntry) -> bool:
+    """Whether the very file that is published now fails where it had passed, or has faults that nobody waived."""
+    unwaived = {error.check for error in errors_in(new.findings)} - {waiver.check for waiver in old.waivers}
+    is_elsewhere = bool(new.runs) and not {run.target for run in new.runs} & {run.target for run in old.runs}
+    return new.status == "rejected" and bool(unwaived) and not is_elsewhere
+
+
+def _with_runs_of(other: VariantEntry, entry: VariantEntry) -> VariantEntry:
+    added = [run for run in other.runs if run.key not in {own.key for own in entry.runs}]
+    update: dict[str, object] = {
+        "runs": (*entry.runs, *added),
+        "known_issues": (*entry.known_issues, *known_issues_of(added)),
+    }
+    if _shows_more_in_vllm(added, other, entry):
+        covered = ("vllm", "native FP4")
+        update |= {
+            "findings": (*_coverage(entry.findings, keep=False), *_coverage(other.findings, keep=True)),
+            "not_run": (
+                *(note for note in entry.not_run if note.check not in covered),
+                *(note for note in other.not_run if note.check in covered),
+            ),
+            "w4a4_verified": other.w4a4_verified,
+            "waiver": None,
+            "clearance": "public" if entry.released and other.clearance == "public" else entry.clearance,
+        }
+    return entry.model_copy(update=update)
+
+
+def _shows_more_in_vllm(added: Sequence[RunEntry], other: VariantEntry, entry: VariantEntry) -> bool:
+    def passed(runs: Sequence[RunEntry]) -> bool:
+        return any(run.engine == "vllm" and run.verdict == "pass" for run in runs)
+
+    is_more = not passed(entry.runs) or (bool(other.w4a4_verified) and not entry.w4a4_verified)
+    return entry.name in CHECKPOINT_VARIANTS and passed(added) and is_more
+
+
+def _coverage(findings: Sequence[Finding], *, keep: bool) -> Iterator[Finding]:
+    return (finding for finding in findings if (finding.check == "coverage") == keep)
+
+
+def _verdict_of(variants: Sequence[VariantEntry]) -> dict[str, object]:
+    return {
+        "verdict": "pass" if all(entry.verdict == "pass" for entry in variants) else "fail",
+        "blame": next((entry.blame for entry in variants if entry.blame), None),
+    }
+
+
+def _with_variants(manifests: Sequence[Manifest], variants: Sequence[VariantEntry]) -> Manifest:
+    """`manifests` are those that the variants come from, the newest first."""
+    newest, oldest = manifests[0], manifests[-1]
+    made_by = {holder.release for entry in variants for holder in (entry, *entry.runs)}
+    known = {**oldest.earlier, oldest.release or "": Provenance.of(oldest)}
+    measured = {run.target for entry in variants for run in entry.runs}
+    released = [entry for entry in variants if entry.released]
+    shared = {file.path: file for manifest in manifests[::-1] for file in (*manifest.held_back, *manifest.files)}
+    is_gguf = any(entry.name not in CHECKPOINT_VARIANTS for entry in released)
+    projector = next((path for path in shared if path.startswith("mmproj-") and is_gguf), None)
+    files = [
+        *(file for entry in released for file in entry.files),
+        *_transcripts(manifests, variants),
+        *map(shared.__getitem__, matching(shared, LICENCE_PATTERNS)),
+        *([shared[projector]] if projector else []),
+        *_imatrix(manifests, released),
+    ]
+    update = {
+        "variants": tuple(variants),
+        "earlier": {name: known[name] for name in sorted(known.keys() & made_by - {newest.release})},
+        "targets_not_measured": tuple(name for name in newest.targets_not_measured if name not in measured),
+        "projector": projector,
+        "files": tuple(sorted(set(files), key=lambda file: file.path)),
+        "held_back": (),
+    }
+    return newest.model_copy(update=_verdict_of(variants) | update)
+
+
+def _home_of(manifests: Sequence[Manifest], release: str | None) -> Manifest:
+    return manifests[0] if release == manifests[0].release else manifests[-1]
+
+
+def _transcripts(manifests: Sequence[Manifest], variants: Sequence[VariantEntry]) -> Iterator[FileEntry]:
+    for holder in (holder for entry in variants for holder in entry.runs or (entry,)):
+        yield from (file for file in _home_of(manifests, holder.release).files if file.path == holder.transcripts)
+
+
+def _imatrix(manifests: Sequence[Manifest], released: Sequence[VariantEntry]) -> list[FileEntry]:
+    """The newest that a released file was made with."""
+    homes = [_home_of(manifests, entry.release) for entry in released if uses_imatrix(entry.name)]
+    users = [manifest for manifest in manifests if any(manifest is home for home in homes)]
+    return [file for manifest in users for file in (*manifest.files, *manifest.held_back) if file.path == IMATRIX_NAME][
+        :1
+    ]

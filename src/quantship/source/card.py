@@ -1,0 +1,48 @@
+"""What a source's model card says that holds for its quants too."""
+
+import re
+from typing import Any
+
+import yaml
+
+from quantship.frozen import Frozen
+from quantship.source.checkpoint import Checkpoint
+from quantship.source.selection import matching
+
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)", re.DOTALL)
+_MOST_WORDS = 300
+
+
+class SourceCard(Frozen):
+    license: str | None = None
+    license_name: str | None = None
+    license_link: str | None = None
+    pipeline_tag: str | None = None
+    language: tuple[str, ...] = ()
+
+
+def read_card(checkpoint: Checkpoint) -> SourceCard:
+    names = matching(checkpoint.sha256, ["readme.md"])
+    return parse_card((checkpoint.folder / names[0]).read_text("utf-8-sig", "replace")) if names else SourceCard()
+
+
+def parse_card(text: str) -> SourceCard:
+    """A card that cannot be read says nothing."""
+    match = _FRONT_MATTER.match(text.replace("\r\n", "\n"))
+    try:
+        # Every value stays text: `no` is Norwegian.
+        metadata = yaml.load(match[1], yaml.BaseLoader) if match else None
+    except (yaml.YAMLError, RecursionError):
+        metadata = None
+    if not isinstance(metadata, dict):
+        return SourceCard()
+    single = ("license", "license_name", "license_link", "pipeline_tag")
+    return SourceCard(
+        **{key: next(iter(_words(metadata.get(key))), None) for key in single},
+        language=_words(metadata.get("language")),
+    )
+
+
+def _words(value: Any) -> tuple[str, ...]:
+    items = value[:_MOST_WORDS] if isinstance(value, list) else [value]
+    return tuple(item for item in items if isinstance(item, str) and item not in ("", "null", "~"))
