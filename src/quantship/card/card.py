@@ -11,7 +11,7 @@ import yaml
 from quantship.card import choice, commands, evidence
 from quantship.card.plots import plots
 from quantship.card.table import profiles_table, variants_table
-from quantship.card.text import Markdown, code_block, format_bytes, render
+from quantship.card.text import Markdown, code_block, render
 from quantship.manifest.model import Manifest
 from quantship.manifest.names import CARD_NAME, QUALITY_PLOT, RECIPE_NAME, SPEED_PLOT
 from quantship.recipe.model import Recipe
@@ -57,7 +57,6 @@ def model_card(manifest: Manifest, drawn: Collection[str]) -> str:
         reproduce=commands.reproducing_command(manifest),
         evidence=evidence,
         code_block=code_block,
-        format_bytes=format_bytes,
         trusted=Markdown,
     )
     own = {"library_name": "gguf" if manifest.kind == "GGUF" else "vllm", "tags": _tags(manifest)}

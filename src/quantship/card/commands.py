@@ -65,7 +65,7 @@ def _of_a_gguf(manifest: Manifest, entry: VariantEntry) -> Iterator[Command]:
     yield Command("Ollama", _NOT_TESTED, lines, f"{note} {'It may lack what the fork adds.' if fork else ''}".strip())
 
     base = manifest.recipe.get("publish", {}).get("base_model") or manifest.source.repo or f"./{manifest.source.name}"
-    note = "Not every release of vLLM reads GGUF by itself. An NVFP4 or FP8 checkpoint suits it better."
+    note = "Recent releases need vllm-gguf-plugin for this. An NVFP4 or FP8 checkpoint suits vLLM better."
     yield Command("vLLM", _NOT_TESTED, [shell_line(["vllm", "serve", f"./{entry.path}", "--tokenizer", base])], note)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from quantship.card.text import format_bytes
+from quantship.units import format_bytes
 from quantship.gate.report import Fidelity
 from quantship.manifest.model import Manifest, RunEntry, VariantEntry
 from quantship.variant.names import CHECKPOINT_VARIANTS

@@ -34,10 +34,6 @@ def code_block(lines: Iterable[str]) -> Markdown:
     return Markdown(f"{fence}sh\n{code}\n{fence}")
 
 
-def format_bytes(size: float) -> str:
-    return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-
-
 def render(template: str, **values: Any) -> str:
     return _environment(is_html=".html" in template).get_template(template).render(values)
 

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 from rich.text import Text
 
-from quantship.cli.terminal import format_bytes, make_console
+from quantship.cli.terminal import make_console
+from quantship.units import format_bytes
 from quantship.errors import ExitStatus
 from quantship.locations import home_folder, toolchains_folder
 from quantship.process import without_credentials

@@ -5,7 +5,8 @@ import shutil
 from rich import box
 from rich.table import Column, Table
 
-from quantship.cli.terminal import format_bytes, make_console
+from quantship.cli.terminal import make_console
+from quantship.units import format_bytes
 from quantship.locations import home_folder
 from quantship.plan.request import make_request
 from quantship.plan.sizes import make_plan

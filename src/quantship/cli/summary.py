@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from quantship.cli.terminal import format_bytes, make_console, print_finding
+from quantship.cli.terminal import make_console, print_finding
+from quantship.units import format_bytes
 from quantship.gate.report import Finding
 from quantship.manifest.model import RunEntry, VariantEntry
 from quantship.manifest.release import Release

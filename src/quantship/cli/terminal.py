@@ -43,10 +43,6 @@ def print_finding(console: Console, subject: str, finding: "Finding") -> None:
     console.print(Text.assemble((f"{subject} {finding.severity}: ", style), finding.message))
 
 
-def format_bytes(size: float) -> str:
-    return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-
-
 def format_seconds(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"

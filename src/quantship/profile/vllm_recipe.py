@@ -43,6 +43,7 @@ class RecipeFacts:
     updated: datetime.date
     weights_only_targets: tuple[str, ...] = ()
     """Where a W4A4 checkpoint passed without FP4 kernels. That earns no mark."""
+    names_local_files: bool = False
 
 
 def vllm_recipe(facts: RecipeFacts, serving: EngineServing, targets: Sequence[str]) -> str:
@@ -173,7 +174,8 @@ def _guide(facts: RecipeFacts, profiles: Sequence[Profile], targets: Sequence[st
         else "It is not verified in vLLM on any hardware.",
         facts.weights_only_targets
         and f"It passed the gate on {', '.join(facts.weights_only_targets)} without FP4 kernels, which shows no W4A4.",
-        local_files and f"The flags name files that are not in the release: {local_files}.",
+        (local_files or facts.names_local_files)
+        and f"The flags name files that are not in the release{local_files and f': {local_files}'}.",
         others and f"It is not verified on: {others}. The flags for them are the recipe's, and no more than that.",
         unlisted and f"This format has no name for {unlisted}, so it holds no mark and no flags of their own for them.",
         facts.failed_profiles and f"These profiles failed, and are not offered: {', '.join(facts.failed_profiles)}.",

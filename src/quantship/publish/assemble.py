@@ -1,20 +1,26 @@
 """Turns the variants' outcomes into manifests and release folders, one for each repo that they would go to."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
 
+from quantship.card.card import documents
+from quantship.card.report import report
 from quantship.corpus.text import Corpus, Text
 from quantship.files import sha256_json
-from quantship.gate.transcript import as_lines
+from quantship.gate.transcript import Answer, Session, as_lines
 from quantship.manifest.model import MANIFEST_NAME, FileEntry, Manifest, TextEntry, VariantEntry
+from quantship.manifest.names import HELD_BACK, REPORT_NAME, SERVE_RECIPE_NAME
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.release import Release
 from quantship.manifest.run import source_entry
+from quantship.manifest.waivers import waivable_checks
+from quantship.plan.kv_cache import kv_bytes_per_token
 from quantship.plan.request import Request
-from quantship.publish.folder import fill
-from quantship.publish.serve_recipe import RECIPE_NAME, serve_recipe
+from quantship.publish.folder import entries_of, fill, with_files
+from quantship.publish.scrub import Scrubber
+from quantship.publish.serve_recipe import serve_recipe
+from quantship.source.card import read_card
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.selection import LICENCE_PATTERNS, matching
 from quantship.store.step import StoredFile
@@ -23,7 +29,7 @@ from quantship.target.machine import this_machine
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.gguf.imatrix import IMATRIX_NAME
 from quantship.variant.modelopt.export import Export
-from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4_GGUF
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, uses_imatrix
 
 
 @dataclass(frozen=True)
@@ -39,71 +45,100 @@ class Evidence:
 
 @dataclass
 class _Folder:
+    evidence: Evidence
+    scrub: Scrubber
     entries: list[VariantEntry] = field(default_factory=list)
     stored: dict[str, StoredFile] = field(default_factory=dict)
     written: dict[str, bytes] = field(default_factory=dict)
+    transcripts: dict[str, list[Answer | Session]] = field(default_factory=dict)
+    rejected: dict[str, StoredFile] = field(default_factory=dict)
+    spare: dict[str, StoredFile] = field(default_factory=dict)
+    """The projector and the matrix of the rejected files."""
+    exports: dict[str, Export] = field(default_factory=dict)
     projector: str | None = None
 
     def add_transcripts(self, outcome: Outcome) -> None:
         for run in outcome.runs:
             if run.report and run.transcripts:
-                self.written[run.transcripts] = as_lines(run.report.transcripts)
+                said = [self.scrub(each) if each.error else each for each in run.report.transcripts]
+                self.transcripts[run.transcripts], self.written[run.transcripts] = said, as_lines(said)
 
     def add(self, outcome: Outcome, entry: VariantEntry) -> None:
         self.entries.append(entry)
         self.add_transcripts(outcome)
+        shared = self._shared_files(outcome)
         if entry.released:
-            self.stored |= outcome.files
-            if isinstance(outcome.artifact, Artifact) and (projector := outcome.artifact.projector):
-                self.projector = projector.path.name
-                self.stored[self.projector] = projector
+            self.stored |= {**outcome.files, **shared}
+            self.projector = next((path for path in shared if path != IMATRIX_NAME), self.projector)
+            self.exports |= {entry.name: outcome.artifact} if isinstance(outcome.artifact, Export) else {}
+        elif waivable_checks(entry) and entry.name in self.evidence.request.variants.names:
+            self.rejected |= outcome.files
+            self.spare |= shared
 
-    def facts(self) -> dict[str, Any]:
-        facts = {path: (file.size_bytes, file.sha256) for path, file in self.stored.items()}
-        facts |= {path: (len(data), hashlib.sha256(data).hexdigest()) for path, data in self.written.items()}
-        files = tuple(FileEntry(path=path, size_bytes=size, sha256=sha) for path, (size, sha) in sorted(facts.items()))
-        return {"files": files, "projector": self.projector}
+    def add_licences(self) -> None:
+        checkpoint = self.evidence.checkpoint
+        licences = (name for name in matching(checkpoint.sha256, LICENCE_PATTERNS) if name not in self.stored)
+        self.written |= {name: (checkpoint.folder / name).read_bytes() for name in licences}
+
+    def write(self, home: Path, name: str, release: str, page: bytes) -> Manifest:
+        manifest = _manifest(self.evidence, self.entries, self).model_copy(update={"release": release})
+        made = documents(home, manifest) | {REPORT_NAME: page}
+        for entry in (entry for entry in self.entries if entry.name in self.exports):
+            recipe = serve_recipe(manifest, self.exports[entry.name], entry, self.evidence.request.recipe)
+            made[SERVE_RECIPE_NAME] = recipe.encode()
+        manifest, model = with_files(manifest, made), manifest.source.name
+        if self.rejected:
+            spare = {file.path: self.spare[file.path] for file in manifest.held_back}
+            fill(home, model, Path(release, HELD_BACK, name), self.rejected | spare, {})
+        fill(home, model, Path(release, name), self.stored, self.written | made | {MANIFEST_NAME: manifest.as_bytes()})
+        return manifest
+
+    def _shared_files(self, outcome: Outcome) -> dict[str, StoredFile]:
+        projector = outcome.artifact.projector if isinstance(outcome.artifact, Artifact) else None
+        # The user's own matrix is theirs to publish.
+        is_ours = self.evidence.request.recipe.gguf.imatrix == "compute"
+        imatrix = self.evidence.imatrix if is_ours and uses_imatrix(outcome.name) else None
+        return ({projector.path.name: projector} if projector else {}) | ({IMATRIX_NAME: imatrix} if imatrix else {})
 
 
 def assemble(store: Store, evidence: Evidence, outcomes: Sequence[Outcome]) -> Release:
     """The baseline is the first outcome. Every folder's manifest has it, beside the folder's own variants."""
-    request, model = evidence.request, evidence.checkpoint.name
+    request, model, scrub = evidence.request, evidence.checkpoint.name, Scrubber(store.home, evidence.checkpoint)
     names = {outcome.name: _folder_name(model, outcome.name) for outcome in outcomes}
     is_baseline_shipped = BASELINE in request.variants.names and request.engines.llama_cpp
     wanted = [name for variant, name in names.items() if variant != BASELINE or is_baseline_shipped]
-    folders = {name: _Folder() for name in sorted(wanted, key=names[BASELINE].__ne__) or [names[BASELINE]]}
+    in_order = sorted(wanted, key=names[BASELINE].__ne__) or [names[BASELINE]]
+    folders = {name: _Folder(evidence, scrub) for name in in_order}
     names[BASELINE] = first = next(iter(folders))
 
     def entry_of(outcome: Outcome, folder: str, is_wanted: bool) -> VariantEntry:
-        return outcome.entry(folder, is_wanted, request.recipe, this_machine())
+        return scrub(outcome.entry(folder, is_wanted, request.recipe, this_machine()))
 
     for name, folder in folders.items():
         is_gguf = name == _folder_name(model, BASELINE)
         own = _baseline_for(outcomes[0], is_gguf, is_only_folder=len(folders) == 1)
         folder.add(own, entry_of(own, name, is_gguf and is_baseline_shipped))
+        folder.add_licences()
     # As a whole, the baseline has the runs of both engines, and is released if its GGUF is.
     shipped = folders[first].entries[0].model_dump(include={"released", "clearance", "path"})
     entries = [entry_of(outcomes[0], first, is_wanted=False).model_copy(update=shipped)]
     folders[first].add_transcripts(outcomes[0])
     for outcome in outcomes[1:]:
-        folder, entry = folders[names[outcome.name]], entry_of(outcome, names[outcome.name], is_wanted=True)
-        entries.append(entry)
-        folder.add(outcome, entry)
-        if isinstance(outcome.artifact, Export) and entry.released:
-            folder.written[RECIPE_NAME] = serve_recipe(request, outcome.artifact, entry).encode()
-    _add_shared_files(evidence, folders)
+        entries.append(entry_of(outcome, names[outcome.name], is_wanted=True))
+        folders[names[outcome.name]].add(outcome, entries[-1])
 
     manifest = _manifest(evidence, entries, folders[first])
-    parent = store.home / "releases" / model / release_id(manifest)
-    for name, folder in folders.items():
-        text = _manifest(evidence, folder.entries, folder).model_dump_json(indent=2)
-        fill(parent / name, folder.stored, folder.written | {MANIFEST_NAME: f"{text}\n".encode()})
+    release = release_id(manifest)
+    manifest, parent = manifest.model_copy(update={"release": release}), store.home / "releases" / model / release
+    said = {path: each for folder in folders.values() for path, each in folder.transcripts.items()}
+    page = report(store.home, manifest, said)
+    written = [folder.write(store.home, name, release, page) for name, folder in folders.items()]
     paths = {
         entry.name: parent / names[entry.name] / entry.path if entry.path else outcome.stored_path
         for outcome, entry in zip(outcomes, entries, strict=True)
     }
     return Release(
-        manifest=manifest,
+        manifest=manifest.model_copy(update={"files": written[0].files}),
         folders=tuple(parent / name for name in folders),
         paths={name: path for name, path in paths.items() if path},
         errors={outcome.name: outcome.failure for outcome in outcomes if outcome.failure},
@@ -127,24 +162,9 @@ def _baseline_for(whole: Outcome, is_gguf: bool, is_only_folder: bool) -> Outcom
     return in_vllm if in_vllm.runs and not is_gguf else whole.as_baseline_of("llama.cpp")
 
 
-def _add_shared_files(evidence: Evidence, folders: Mapping[str, _Folder]) -> None:
-    checkpoint = evidence.checkpoint
-    for folder in folders.values():
-        licences = (name for name in matching(checkpoint.sha256, LICENCE_PATTERNS) if name not in folder.stored)
-        folder.written |= {name: (checkpoint.folder / name).read_bytes() for name in licences}
-        # The user's own matrix holds the path of their text.
-        is_ours = evidence.request.recipe.gguf.imatrix == "compute"
-        if is_ours and evidence.imatrix and any(entry.released and _uses_imatrix(entry) for entry in folder.entries):
-            folder.stored[IMATRIX_NAME] = evidence.imatrix
-
-
-def _uses_imatrix(entry: VariantEntry) -> bool:
-    return entry.name not in (BASELINE, NVFP4_GGUF, *CHECKPOINT_VARIANTS)
-
-
 def _manifest(evidence: Evidence, entries: Sequence[VariantEntry], folder: _Folder) -> Manifest:
     request, corpus = evidence.request, evidence.corpus
-    imatrix = evidence.imatrix if any(map(_uses_imatrix, entries)) else None
+    imatrix = evidence.imatrix if any(uses_imatrix(entry.name) for entry in entries) else None
     # The engines can differ: without nvcc, llama.cpp runs on the CPU of a machine that has GPUs.
     own = [run.target for entry in reversed(folder.entries) for run in entry.runs] or [request.engines.target]
     measured = {run.target for entry in entries for run in entry.runs}
@@ -163,7 +183,12 @@ def _manifest(evidence: Evidence, entries: Sequence[VariantEntry], folder: _Fold
         variants=tuple(entries),
         skipped=request.variants.skipped,
         imatrix=FileEntry(path=IMATRIX_NAME, size_bytes=imatrix.size_bytes, sha256=imatrix.sha256) if imatrix else None,
-        **folder.facts(),
+        projector=folder.projector,
+        files=entries_of({**folder.stored, **folder.written}),
+        held_back=entries_of({path: file for path, file in folder.spare.items() if path not in folder.stored}),
+        source_card=read_card(evidence.checkpoint),
+        context_tokens=request.source.context_tokens,
+        kv_bytes_per_token=kv_bytes_per_token(request.source.text_config),
     )
 
 

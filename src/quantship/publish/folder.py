@@ -1,17 +1,34 @@
 """Fills a release folder, which is never seen half made."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
 from quantship.files import link_or_copy, locked, remove_tree
+from quantship.manifest.model import FileEntry, Manifest
+from quantship.store.hashes import remember_hash
 from quantship.store.step import StoredFile
 
 
-def fill(folder: Path, stored: Mapping[str, StoredFile], written: Mapping[str, bytes]) -> None:
+def entries_of(files: Mapping[str, StoredFile | bytes]) -> tuple[FileEntry, ...]:
+    return tuple(
+        FileEntry(path=path, size_bytes=len(file), sha256=hashlib.sha256(file).hexdigest())
+        if isinstance(file, bytes)
+        else FileEntry(path=path, size_bytes=file.size_bytes, sha256=file.sha256)
+        for path, file in sorted(files.items())
+    )
+
+
+def with_files(manifest: Manifest, written: Mapping[str, bytes]) -> Manifest:
+    files = sorted((*manifest.files, *entries_of(written)), key=lambda file: file.path)
+    return manifest.model_copy(update={"files": tuple(files)})
+
+
+def fill(home: Path, model: str, name: Path, stored: Mapping[str, StoredFile], written: Mapping[str, bytes]) -> None:
     """A folder that exists is mended in place, so that what a user has put in it stays."""
-    releases = folder.parent.parent
+    releases = home / "releases" / model
+    folder, staging = releases / name, releases / ".partial"
     with locked(releases, "finish its release folder"):
-        staging = releases / ".partial"
         remove_tree(staging)
         for path, file in stored.items():
             if not ((folder / path).exists() and (folder / path).samefile(file.path)):
@@ -26,5 +43,7 @@ def fill(folder: Path, stored: Mapping[str, StoredFile], written: Mapping[str, b
                 staged.replace(destination)
             remove_tree(staging)
         else:
-            folder.parent.mkdir(exist_ok=True)
+            folder.parent.mkdir(parents=True, exist_ok=True)
             staging.rename(folder)
+        for path, file in stored.items():
+            remember_hash(home, folder / path, file.sha256)

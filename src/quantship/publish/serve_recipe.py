@@ -2,25 +2,30 @@
 
 from datetime import UTC, datetime
 
-from quantship.manifest.model import VariantEntry
-from quantship.plan.request import Request
+from quantship.gate.coverage import ran_native_fp4
+from quantship.manifest.model import Manifest, RunEntry, VariantEntry
 from quantship.profile.vllm_recipe import RecipeFacts, vllm_recipe
-from quantship.source.hub import HubRepo
+from quantship.recipe.model import Recipe
 from quantship.toolchains.vllm import LOCK
 from quantship.variant.modelopt.contents import CONFIG, read_export_contents
 from quantship.variant.modelopt.export import Export
 
-RECIPE_NAME = "vllm-recipe.yaml"
 
+def serve_recipe(manifest: Manifest, export: Export, entry: VariantEntry, recipe: Recipe | None = None) -> str:
+    """Without `recipe` it takes the manifest's, in which a local file cannot be told from any other word."""
+    recipe = recipe or _serving_part(manifest)
+    contents, runs = read_export_contents(export), [run for run in entry.runs if run.engine == "vllm"]
 
-def serve_recipe(request: Request, export: Export, entry: VariantEntry) -> str:
-    recipe, location, contents = request.recipe, request.source.location, read_export_contents(export)
-    runs = [run for run in entry.runs if run.engine == "vllm"]
-    passed_on = (runs[0].target,) if runs and recipe.gate.depth != "static" else ()
+    def is_whole(run: RunEntry) -> bool:
+        return contents.scheme != "W4A4" or ran_native_fp4(manifest.provenance(run.release).machine, run.kernels)
+
+    failed_on = {run.target for run in runs if run.profile.required and run.verdict == "fail"}
+    passed = [run for run in runs if run.verdict == "pass" and run.target not in failed_on and run.speed]
+    verified = tuple(dict.fromkeys(run.target for run in passed if is_whole(run)))
     facts = RecipeFacts(
         model=export.model,
-        model_id=entry.folder or export.model,
-        source_repo=location.id if isinstance(location, HubRepo) else None,
+        model_id=manifest.publication.repo if manifest.publication else entry.folder or export.model,
+        source_repo=manifest.source.repo,
         variant=export.variant,
         scheme=contents.scheme,
         parameters=contents.parameters,
@@ -28,9 +33,9 @@ def serve_recipe(request: Request, export: Export, entry: VariantEntry) -> str:
         context_tokens=contents.context_tokens,
         is_moe=contents.is_moe,
         vllm_version=runs[0].engine_version if runs else recipe.vllm.version or LOCK.version_of("vllm"),
-        verified_targets=() if entry.w4a4_verified is False else passed_on,
-        weights_only_targets=passed_on if entry.w4a4_verified is False else (),
-        failed_profiles=tuple(run.profile.name for run in runs if run.verdict == "fail"),
+        verified_targets=verified,
+        weights_only_targets=tuple(dict.fromkeys(run.target for run in passed if run.target not in verified)),
+        failed_profiles=tuple(run.profile.name for run in runs if run.verdict == "fail" and not run.profile.required),
         drafts={
             run.profile.speculative.mode: (run.draft.repo, run.draft.commit)
             for run in runs
@@ -38,5 +43,11 @@ def serve_recipe(request: Request, export: Export, entry: VariantEntry) -> str:
         },
         # The day of the export, not today: a rerun must leave the release as it is.
         updated=datetime.fromtimestamp(export.files[CONFIG].path.stat().st_mtime, UTC).date(),
+        names_local_files=any(run.names_local_files for run in runs),
     )
     return vllm_recipe(facts, recipe.serve.vllm, recipe.targets)
+
+
+def _serving_part(manifest: Manifest) -> Recipe:
+    sections = {key: manifest.recipe.get(key) for key in ("serve", "targets")}
+    return Recipe.model_validate(sections | {"vllm": {"version": manifest.recipe.get("vllm", {}).get("version")}})

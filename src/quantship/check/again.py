@@ -1,0 +1,58 @@
+"""Puts the variants of a release to the gate once more."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from quantship.check.check import check_artifact
+from quantship.check.checker import Checker
+from quantship.errors import InputError
+from quantship.gate.report import Finding
+from quantship.manifest.model import Manifest, VariantEntry
+from quantship.plan.request import with_canonical_limits
+from quantship.recipe.gate import Depth
+from quantship.recipe.model import Recipe
+from quantship.source.source import resolve_source
+from quantship.store.store import Store
+
+# Anyone can write a manifest, so it gives figures only: no command, fork, flag or file.
+_GATE_KEYS = ("depth", "answer_tokens", "reasoning_tokens", "seed", "reference", "transformers", "limits")
+
+
+def gate_again(
+    store: Store, folder: Path, manifest: Manifest, source: str | None, own: Recipe | None, depth: Depth | None
+) -> Iterator[Finding]:
+    source = source or (f"{manifest.source.repo}@{manifest.source.commit}" if manifest.source.repo else None)
+    if source is None:
+        message = "The source was a local folder, so nothing is compared with it. Give it with --source."
+        yield Finding(check="source", severity="warning", message=message)
+    for entry in manifest.released:
+        recipe = own or _recipe_of(manifest.provenance(entry.release).recipe)
+        gate = with_canonical_limits(recipe.gate).model_copy(update={"depth": depth or recipe.gate.depth})
+        resolved = resolve_source(source, recipe.source) if source else None
+        checker = Checker(store, recipe.model_copy(update={"gate": gate}), resolved)
+        result = check_artifact(checker, folder / (entry.path or "."))
+        yield from (_named(finding, entry) for finding in result.findings if finding.severity != "info")
+        unrun = ", ".join(dict.fromkeys(note.check for note in result.not_run)) or "none"
+        message = f"{entry.name}: {result.verdict} at the {gate.depth} depth. Checks that did not run: {unrun}."
+        yield Finding(check="gate", severity="info", message=message)
+
+
+def _recipe_of(published: dict[str, Any]) -> Recipe:
+    gate, evaluation = published.get("gate") or {}, published.get("evaluation") or {}
+    sections = {
+        "gate": {key: gate[key] for key in (*_GATE_KEYS, "limits_by_variant") if key in gate},
+        "evaluation": {key: value for key, value in evaluation.items() if key == "positions"},
+    }
+    try:
+        return Recipe.model_validate(sections)
+    except ValidationError as error:
+        raise InputError("The gate's settings in the manifest cannot be read.", "Give --recipe.") from error
+
+
+def _named(finding: Finding, entry: VariantEntry) -> Finding:
+    if finding.check in {waiver.check for waiver in entry.waivers}:
+        return Finding(check=finding.check, severity="warning", message=f"{entry.name}, waived: {finding.message}")
+    return finding.model_copy(update={"message": f"{entry.name}: {finding.message}"})

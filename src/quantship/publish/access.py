@@ -1,0 +1,104 @@
+"""Where a release is to go, and the proof that it can, before any work is done."""
+
+import re
+from collections.abc import Iterable
+
+from huggingface_hub import HfApi, ModelCard, get_token
+from huggingface_hub import errors as hub_errors
+
+from quantship import progress
+from quantship.card.card import front_matter, hub_metadata
+from quantship.errors import InputError
+from quantship.plan.request import Request
+from quantship.publish.remote import read_remote
+from quantship.publish.retry import retrying
+from quantship.recipe.publish import PublishSettings, RepoKind, is_hub_name
+from quantship.source.card import SourceCard
+from quantship.source.hub import LOG_IN, HubRepo
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, FP8, NVFP4
+
+STATIC_DEPTH = "A release at the static depth has answered nothing, and cannot be published."
+
+
+def repo_names(
+    settings: PublishSettings, owner: str | None, model: str, kinds: Iterable[RepoKind]
+) -> dict[RepoKind, str]:
+    owner = settings.owner if owner is None else owner
+    if owner is not None and not is_hub_name(owner, parts=(1,)):
+        next_step = "Give a user or an organisation alone; publish.repos in a recipe names the repos."
+        raise InputError(f"{owner!r} is not the name of an owner on the Hub.", next_step)
+    plain = re.sub(r"[^A-Za-z0-9_.]+", "-", model).strip("-.")
+    names = {kind: settings.repos.get(kind, f"{plain}-{kind}") for kind in kinds}
+    if owner is None and any("/" not in name for name in names.values()):
+        raise InputError("It is not said whose repos to publish to.", "Give --owner, or publish.owner in the recipe.")
+    repos = {kind: name if "/" in name else f"{owner}/{name}" for kind, name in names.items()}
+    if bad := next((repo for repo in repos.values() if not is_hub_name(repo, parts=(2,))), None):
+        raise InputError(f"{bad} cannot be the name of a repo.", "Set publish.repos in a recipe.")
+    if len({repo.lower() for repo in repos.values()}) < len(repos):
+        raise InputError("publish.repos gives two formats the same repo.", "Give each its own.")
+    return repos
+
+
+def check_request(request: Request, owner: str) -> None:
+    recipe, source, names = request.recipe, request.source, request.variants.names
+    if recipe.gate.depth == "static":
+        raise InputError(STATIC_DEPTH, "Choose another depth, or leave --publish out.")
+    checkpoints = [name for name in names if name in CHECKPOINT_VARIANTS]
+    if checkpoints and recipe.publish.public and not (request.engines.vllm or recipe.vllm.waiver):
+        raise InputError(
+            f"A public {checkpoints[0]} release needs a pass in vLLM, which does not run here.",
+            f"Run it on a GPU, set vllm.waiver in the recipe, or leave {checkpoints[0]} out of the variants.",
+        )
+    has_gguf = any(name not in CHECKPOINT_VARIANTS and (name != BASELINE or request.engines.llama_cpp) for name in names)
+    wanted: dict[RepoKind, bool] = {"GGUF": has_gguf, "NVFP4": NVFP4 in names, "FP8": FP8 in names}
+    repos = repo_names(recipe.publish, owner, source.name, filter(wanted.__getitem__, wanted))
+    own = source.location.id if isinstance(source.location, HubRepo) else None
+    check_access(recipe.publish, repos.values(), own)
+
+
+def check_access(settings: PublishSettings, repos: Iterable[str], source: str | None) -> None:
+    """Creates the repos that are missing, since nothing less proves that they can be created."""
+    if not get_token():
+        raise InputError("Publishing takes a token for the Hub.", f"With one that may write, {LOG_IN}.")
+    with progress.activity("check write access"):
+        for repo in repos:
+            if repo.lower() in (str(source).lower(), str(settings.base_model).lower()):
+                raise InputError(f"{repo} is the source itself.", "Give publish.repos another name.")
+            _check_repo(settings, repo)
+
+
+def require_visibility(settings: PublishSettings, repo: str, is_private: bool) -> None:
+    if not is_private and not settings.public:
+        raise InputError(
+            f"{repo} is public, and the recipe does not say that the release is.",
+            "Set publish.public to true in the recipe, or make the repo private.",
+        )
+
+
+def _check_repo(settings: PublishSettings, repo: str) -> None:
+    api = HfApi()
+
+    def attempt() -> None:
+        if settings.license or settings.license_name or settings.license_link or settings.base_model:
+            _validate(front_matter(hub_metadata(settings, SourceCard(), settings.base_model)))
+        try:
+            remote = read_remote(repo)
+        except hub_errors.GatedRepoError:
+            raise
+        except hub_errors.RepositoryNotFoundError:
+            api.create_repo(repo, private=not settings.public, exist_ok=True)
+            remote = read_remote(repo)
+        # Whoever can read a repo can open a pull request.
+        api.auth_check(repo, write=not settings.pull_request)
+        require_visibility(settings, repo, remote.is_private)
+        remote.manifest  # noqa: B018 - one that cannot be read should not show only after the build
+
+    retrying(repo, attempt)
+
+
+def _validate(card: str) -> None:
+    try:
+        ModelCard(card).validate()
+    except ValueError as error:
+        next_step = "Correct the recipe's publish section."
+        raise InputError("The Hub refuses the card's metadata.", next_step, str(error)[:1000]) from error

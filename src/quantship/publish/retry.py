@@ -1,0 +1,88 @@
+"""Tries a request to the Hub again where that can help, and turns its last failure into ours."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import httpx2
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import get_session
+from huggingface_hub.utils import parse_ratelimit_headers
+
+from quantship import progress
+from quantship.errors import InputError, QuantshipError, ServiceError
+from quantship.source.hub import LOG_IN
+
+T = TypeVar("T")
+SILENCE_SECONDS = 120.0
+DELAYS_S = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
+_LEAST_ATTEMPTS = 3
+_PATIENCE_SECONDS = 60  # the client has retries of its own within some of ours
+_LONGEST_WAIT_SECONDS = 3600
+# 409 and 412 mean that someone else has committed, or is doing so.
+_TRANSIENT = (408, 409, 412, 429)
+_RUN_AGAIN = "Run the same command again; what has arrived is not sent twice."
+
+
+def retrying(repo: str, attempt: Callable[[], T]) -> T:
+    """An attempt that fails may have taken effect, so each must first look at what is there."""
+    delays, attempts, failing_s = iter(DELAYS_S), 0, 0.0
+    while True:
+        # By itself the client waits for ever.
+        get_session().timeout = httpx2.Timeout(SILENCE_SECONDS)
+        started = time.monotonic()
+        try:
+            return attempt()
+        except (httpx2.HTTPError, OSError, RuntimeError, ValueError, ServiceError) as caught:
+            error = _as_ours(caught, repo)
+            attempts, failing_s = attempts + 1, failing_s + time.monotonic() - started
+            delay = next(delays, None)
+            is_hopeless = attempts >= _LEAST_ATTEMPTS and failing_s > _PATIENCE_SECONDS
+            if not isinstance(error, ServiceError) or delay is None or is_hopeless:
+                raise error from caught
+            delay = max(delay, _asked_wait_s(caught))
+            progress.note(f"{error.cause} Trying again in {delay:g} s.")
+            time.sleep(delay)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _response(error: Exception) -> httpx2.Response | None:
+    return next((each.response for each in _causes(error) if isinstance(each, hub_errors.HfHubHTTPError)), None)
+
+
+def _asked_wait_s(error: Exception) -> float:
+    if (response := _response(error)) is None:
+        return 0
+    limit, after = parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "")
+    wait = limit.reset_in_seconds if limit and not limit.remaining else int(after) if after.isdecimal() else 0
+    return min(wait, _LONGEST_WAIT_SECONDS)
+
+
+def _as_ours(error: Exception, repo: str) -> QuantshipError:
+    """Without the client's own text, which holds signed URLs."""
+    if isinstance(error, QuantshipError):
+        return error
+    if (response := _response(error)) is not None:
+        status, said = response.status_code, response.headers.get("X-Error-Message", "")[:500]
+        if status in _TRANSIENT or status >= 500:
+            cause = "Someone else committed to" if status == 412 else f"The Hub answered HTTP {status} for"
+            return ServiceError(f"{cause} {repo}.", _RUN_AGAIN)
+        if status in (401, 403, 404):
+            next_step = f"Check the name and the quota, and {LOG_IN}, with a token that has the right."
+            return InputError(f"The Hub refuses you {repo} (HTTP {status}).", next_step, said)
+        if type(error) is ValueError:
+            return InputError("The Hub refuses the card's metadata.", "Correct the recipe's publish section.", str(error))
+        return QuantshipError(f"The Hub answered HTTP {status} for {repo}.", _RUN_AGAIN, said)
+    if isinstance(error, hub_errors.OfflineModeIsEnabled):
+        return InputError("HF_HUB_OFFLINE is set.", "Unset it to reach the Hub.")
+    # Xet raises RuntimeError, and a gateway's error page is no JSON.
+    if isinstance(error, httpx2.HTTPError | ConnectionError | TimeoutError | RuntimeError | json.JSONDecodeError):
+        kind = type(list(_causes(error))[-1]).__name__
+        return ServiceError(f"The connection to the Hub failed for {repo} ({kind}).", _RUN_AGAIN)
+    raise error

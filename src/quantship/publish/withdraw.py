@@ -1,0 +1,105 @@
+"""Takes variants off a repo, or takes the repo back to an earlier tag. Either is one more commit."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import CommitOperationCopy, HfApi, get_token
+from huggingface_hub.utils import disable_progress_bars
+
+from quantship import progress
+from quantship.errors import InputError, did_you_mean
+from quantship.manifest import merge
+from quantship.manifest.model import MANIFEST_NAME, Manifest
+from quantship.publish.commit import Shipment, as_successor, commit, damage, finish, removals, rendered
+from quantship.publish.remote import Remote, has_tag, read_remote
+from quantship.publish.retry import retrying
+from quantship.recipe.publish import is_hub_name
+from quantship.source.hub import LOG_IN
+from quantship.variant.names import canonical_name
+
+
+def rolled_back_tag(manifest: Manifest) -> str:
+    """It keeps a scheduled build from publishing the same release again."""
+    return f"withdrawn-{manifest.release}"
+
+
+def withdraw(home: Path, repo: str, variants: Sequence[str], reason: str) -> Shipment:
+    before, published = _open(repo)
+    names = list(dict.fromkeys(map(canonical_name, variants)))
+    known = [entry.name for entry in published.variants if entry.released or entry.withdrawn]
+    if unknown := next((name for name in names if name not in known), None):
+        there = ", ".join(entry.name for entry in published.released) or "nothing"
+        raise InputError(f"{repo} has no {unknown} to withdraw.", f"{did_you_mean(unknown, known)}It holds: {there}.")
+
+    def attempt() -> Shipment:
+        remote = read_remote(repo)
+        current = _manifest_of(remote)
+        if there := [entry.name for entry in current.released if entry.name in names]:
+            # A withdrawal must go through even where someone has changed another file.
+            intact = [e for e in current.variants if e.name in there or not e.released or all(map(remote.has, e.files))]
+            files = tuple(filter(remote.has, current.files))
+            rest = merge.withdraw(current.model_copy(update={"variants": tuple(intact), "files": files}), there, reason)
+            manifest, written = rendered(home, as_successor(remote, rest), {})
+            remote = read_remote(repo, commit(remote, manifest, written, f"Withdraw {', '.join(there)}").oid)
+        return finish(remote, is_changed=remote.repo.commit != before.repo.commit)
+
+    with progress.activity(f"withdraw from {repo}"), disable_progress_bars():
+        return retrying(repo, attempt)
+
+
+def restore(repo: str, tag: str | None, reason: str | None) -> Shipment:
+    before, published = _open(repo)
+    tag = tag or (published.publication.previous_tag if published.publication else None)
+    if tag is None:
+        raise InputError(f"{repo} has no earlier release to restore.", "Withdraw its variants by name instead.")
+    if not retrying(repo, partial(has_tag, repo, tag)):
+        raise InputError(f"{repo} has no tag {tag}.", "Its page on the Hub lists them.")
+    earlier = retrying(repo, partial(read_remote, repo, tag))
+    wanted = retrying(repo, partial(_manifest_of, earlier))
+    if errors := retrying(repo, partial(damage, earlier)):
+        raise InputError(f"{repo} at {tag} does not match its manifest: {errors[0].message}", "Restore another tag.")
+    if not before.is_private and any(entry.clearance == "private" for entry in wanted.released):
+        raise InputError(f"{tag} holds files that may not be public, and {repo} is.", "Restore another tag.")
+
+    def attempt() -> Shipment:
+        api, remote = HfApi(), read_remote(repo)
+        current = _manifest_of(remote)
+        if current.release not in (wanted.release, *wanted.earlier):
+            api.create_tag(repo, tag=rolled_back_tag(current), revision=remote.repo.commit, exist_ok=True)
+        paths = (*(file.path for file in wanted.files), MANIFEST_NAME)
+        changed = (path for path in paths if remote.repo.files.get(path) != earlier.repo.files[path])
+        copies = [CommitOperationCopy(path, path, src_revision=earlier.repo.commit) for path in changed]
+        if copies:
+            made = api.create_commit(
+                repo,
+                [*removals(remote, wanted), *copies],
+                commit_message=f"Restore {tag}",
+                commit_description=reason,
+                parent_commit=remote.repo.commit,
+            )
+            remote = read_remote(repo, made.oid)
+        return finish(remote, is_changed=remote.repo.commit != before.repo.commit)
+
+    with progress.activity(f"restore {tag} in {repo}"):
+        return retrying(repo, attempt)
+
+
+def _open(repo: str) -> tuple[Remote, Manifest]:
+    if not is_hub_name(repo, parts=(2,)):
+        raise InputError(f"{repo} is not the name of a Hub repo.", "Write it as owner/name.")
+    if not get_token():
+        raise InputError("Withdrawing takes a token for the Hub.", f"With one that may write, {LOG_IN}.")
+
+    def attempt() -> tuple[Remote, Manifest]:
+        HfApi().auth_check(repo, write=True)
+        remote = read_remote(repo)
+        return remote, _manifest_of(remote)
+
+    return retrying(repo, attempt)
+
+
+def _manifest_of(remote: Remote) -> Manifest:
+    if remote.manifest is None:
+        raise InputError(f"{remote.repo.id} has no {MANIFEST_NAME}.", "Give a repo that quantship has published to.")
+    return remote.manifest
