@@ -21,9 +21,15 @@ def release(
     quants: list[str] | None = None,
     calibration: str | None = None,
     depth: Depth | None = None,
+    publish: str | None = None,
 ) -> Release:
-    """Builds, gates and benchmarks the variants of a checkpoint. The run fails unless all of them pass."""
+    """Builds, gates and benchmarks the variants of a checkpoint. The run fails unless all of them pass.
+
+    `publish` is the user or the organisation on the Hub to publish to. The token comes from the environment.
+    """
     request = prepare.plan(source, recipe, quants, calibration, depth)
+    if publish is not None:
+        prepare.check_access(request, publish)
     first, bf16, imatrix = Outcome(BASELINE), None, variants.Imatrix()
     with results.recording_a_crash(request):
         build = prepare.set_up(request)
@@ -42,7 +48,8 @@ def release(
     others = [variants.variant(serving, name, first, bf16, imatrix) for name in selection.quants]
     standing.judge(serving, others)
 
-    result = results.record(build, results.assemble(build, checkpoint, corpus, imatrix.file, [first, *others]))
+    result = results.assemble(build, checkpoint, corpus, imatrix.file, [first, *others])
+    result = results.record(build, results.publish(build, result, publish) if publish else result)
     if result.exit_status:
         raise ReleaseFailedError(result)
     return result

@@ -10,6 +10,7 @@ from quantship.errors import LintError, ToolError
 from quantship.lint.release import lint_release
 from quantship.locations import home_folder
 from quantship.plan.request import Request, make_request
+from quantship.publish.access import check_request
 from quantship.recipe.gate import Depth
 from quantship.source.checkpoint import Checkpoint, obtain
 from quantship.source.source import Source, resolve_source
@@ -21,6 +22,11 @@ from quantship.variant.names import BASELINE
 @task(**WITH_RETRIES)
 def plan(source: str, recipe: str, quants: list[str] | None, calibration: str | None, depth: Depth | None) -> Request:
     return make_request(source, recipe, quants, calibration, depth)
+
+
+@task(**OPTIONS)
+def check_access(request: Request, owner: str) -> None:
+    check_request(request, owner)
 
 
 @task(**WITH_RETRIES)

@@ -1,26 +1,32 @@
 """Keeping what came of a release, failures too."""
 
 import importlib.metadata
+import re
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
 from prefect import task
+from prefect.artifacts import create_markdown_artifact
 
-from quantship import progress
+from quantship.card.card import summary
 from quantship.corpus.text import Corpus
 from quantship.errors import QuantshipError, ServiceError, ToolError
 from quantship.locations import home_folder
+from quantship.manifest.folders import open_release
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.release import Release
 from quantship.plan.request import Request
 from quantship.publish import assemble as assembly
-from quantship.publish import tracking
+from quantship.publish import publish as publishing
 from quantship.publish.assemble import Evidence
 from quantship.source.checkpoint import Checkpoint
 from quantship.store.step import StoredFile
 from quantship.tasks.base import OPTIONS, Build
+from quantship.tracking.events import Built, Crashed
+from quantship.tracking.outbox import events_of, tell
 from quantship.unexpected import as_ours
 
 
@@ -45,12 +51,26 @@ def assemble(
 
 
 @task(**OPTIONS)
-def record(build: Build, release: Release) -> Release:
+def publish(build: Build, release: Release, owner: str) -> Release:
+    """A failure is kept with the release, which is still to be recorded."""
+    home = build.store.home
     try:
-        with progress.activity("record in MLflow"):
-            return replace(release, mlflow_run_id=tracking.record_release(build.store.home, release))
-    except ServiceError as error:
-        return replace(release, errors=release.errors | {"record": error})
+        folders = [folder for path in release.folders for folder in open_release(home, str(path))]
+        for shipment in publishing.publish(home, folders, owner):
+            release = replace(release, shipments=(*release.shipments, shipment))
+    except Exception as error:
+        return replace(release, errors=release.errors | {"publish": as_ours(error)})
+    return release
+
+
+@task(**OPTIONS)
+def record(build: Build, release: Release) -> Release:
+    built = Built(manifest=release.manifest, folders=release.folders)
+    run_id = tell(build.store.home, [built, *events_of(release.shipments)])
+    key = re.sub(r"[^a-z0-9]+", "-", f"release {release.manifest.source.name}".lower()).strip("-")
+    urls = [shipment.url for shipment in release.shipments if shipment.url]
+    create_markdown_artifact(summary(release.manifest, urls), key)
+    return replace(release, mlflow_run_id=run_id)
 
 
 @contextmanager
@@ -68,8 +88,5 @@ def recording_a_crash(request: Request) -> Iterator[None]:
     try:
         yield
     except (ToolError, ServiceError) as error:
-        try:
-            tracking.record_failure(home_folder(), request.source.name, error)
-        except QuantshipError as second:
-            progress.note(second.cause)
+        tell(home_folder(), [Crashed(id=uuid.uuid4().hex, subject=request.source.name, message=str(error))])
         raise

@@ -1,7 +1,7 @@
 """The model card, and the recipe that reproduces the release."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -63,9 +63,10 @@ def model_card(manifest: Manifest, drawn: Collection[str]) -> str:
     return front_matter(hub_metadata(settings, manifest.source_card, base) | own) + body
 
 
-def summary(manifest: Manifest) -> str:
-    """The table and the rejections, in Markdown."""
-    return render("summary.md.j2", manifest=manifest, table=variants_table(manifest), evidence=evidence)
+def summary(manifest: Manifest, urls: Iterable[str]) -> str:
+    """The table, the rejections and where it is published, in Markdown."""
+    links = [Markdown(f"<{quote(url, safe=':/')}>") for url in urls]
+    return render("summary.md.j2", manifest=manifest, table=variants_table(manifest), evidence=evidence, links=links)
 
 
 def hub_metadata(settings: PublishSettings, card: SourceCard, base: str | None) -> dict[str, Any]:
@@ -102,6 +103,8 @@ def _tags(manifest: Manifest) -> list[str]:
 def _without(section: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     changed = {key: value for key, value in section.items() if key not in defaults or value != defaults[key]}
     return {
-        key: _without(value, defaults[key]) if isinstance(value, dict) and isinstance(defaults.get(key), dict) else value
+        key: _without(value, defaults[key])
+        if isinstance(value, dict) and isinstance(defaults.get(key), dict)
+        else value
         for key, value in changed.items()
     }

@@ -84,7 +84,9 @@ def _pairs(manifest: Manifest, entry: VariantEntry, run: RunEntry, transcripts: 
         other = theirs.get(_key(said))
         remarks = [*([f"sample {said.sample}"] if said.sample else []), *_thinking(said)]
         probe = f"{said.probe} ({', '.join(remarks)})" if remarks else said.probe
-        pairs.append(_Pair(probe, _prompt(said), _read(said, run), _read(other, nearest) if other and nearest else None))
+        pairs.append(
+            _Pair(probe, _prompt(said), _read(said, run), _read(other, nearest) if other and nearest else None)
+        )
     return sorted(pairs, key=lambda pair: not pair.own.faults)
 
 

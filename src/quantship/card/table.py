@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from quantship.units import format_bytes
 from quantship.gate.report import Fidelity
 from quantship.manifest.model import Manifest, RunEntry, VariantEntry
+from quantship.units import format_bytes
 from quantship.variant.names import CHECKPOINT_VARIANTS
 
 ABSENT = "-"

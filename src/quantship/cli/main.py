@@ -1,16 +1,16 @@
-"""The commands and their options, and the one place that renders an error."""
+"""The commands and their options."""
 
 import io
-import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
+
+from quantship.cli import management
+from quantship.cli.common import AsJson, Depth, errors_rendered
 
 app = typer.Typer(
     help="Turns an LLM checkpoint into a quantized release that is known to work.",
@@ -27,11 +27,6 @@ Quants = Annotated[
     list[str] | None,
     typer.Option("--quant", metavar="TYPE", help="NVFP4, FP8 or a type of llama.cpp. Repeat for more."),
 ]
-Depth = Annotated[
-    Literal["static", "quick", "standard", "soak"] | None,
-    typer.Option(help="How far the gate goes. `static` only checks and loads the files; the default is `standard`."),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
 
 
 def _print_version(is_asked: bool) -> None:
@@ -62,20 +57,23 @@ def release(
         typer.Option(metavar="FILE", help="Your own text, JSONL or Parquet file, or hf://datasets/owner/name."),
     ] = None,
     depth: Depth = None,
+    publish: Annotated[
+        str | None, typer.Option(metavar="OWNER", help="Put what passes on the Hub, under this user or organisation.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Quantize, gate and benchmark a checkpoint, and leave the release in a folder."""
-    with _errors_rendered(as_json, {"verdict": "fail", "blame": None, "variants": []}):
+    """Quantize, gate and benchmark a checkpoint, and leave the release in a folder or on the Hub."""
+    with errors_rendered(as_json, {"verdict": "fail", "blame": None, "variants": []}):
         from quantship.cli.release import run
 
-        status = run(source, recipe, quants, calibration, depth, as_json)
+        status = run(source, recipe, quants, calibration, depth, publish, as_json)
     raise typer.Exit(status)
 
 
 @app.command()
 def plan(source: Source, recipe: Recipe = "default", quants: Quants = None, as_json: AsJson = False) -> None:
     """Estimate each variant's size and the disk needed, without downloading weights."""
-    with _errors_rendered(as_json):
+    with errors_rendered(as_json):
         from quantship.cli.plan import run
 
         run(source, recipe, quants, as_json)
@@ -97,7 +95,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Put a file, a running server or saved transcripts to the gate."""
-    with _errors_rendered(as_json, {"verdict": "fail", "blame": None, "findings": []}):
+    with errors_rendered(as_json, {"verdict": "fail", "blame": None, "findings": []}):
         from quantship.cli.check import run
 
         status = run(
@@ -127,7 +125,7 @@ def serve(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
 ) -> None:
     """Serve a released variant, with the engine and the profile that passed the gate."""
-    with _errors_rendered(as_json=False):
+    with errors_rendered(as_json=False):
         from quantship.cli.serve import run
 
         run(artifact, profile, engine, recipe, host, port)
@@ -140,7 +138,7 @@ def lint(
     as_json: AsJson = False,
 ) -> None:
     """Check a recipe's serve flags against the real vLLM, with no GPU and no weights."""
-    with _errors_rendered(as_json, {"verdict": "fail", "findings": []}):
+    with errors_rendered(as_json, {"verdict": "fail", "findings": []}):
         from quantship.cli.lint import run
 
         status = run(file, vllm_version, as_json)
@@ -153,7 +151,7 @@ def ui(
     browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
 ) -> None:
     """Open the releases in MLflow."""
-    with _errors_rendered(as_json=False):
+    with errors_rendered(as_json=False):
         from quantship.cli.ui import run
 
         run(port, browser)
@@ -162,29 +160,14 @@ def ui(
 @app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Say what this machine can do, and what it lacks."""
-    with _errors_rendered(as_json):
+    with errors_rendered(as_json):
         from quantship.cli.doctor import run
 
         status = run(as_json)
     raise typer.Exit(status)
 
 
-@contextmanager
-def _errors_rendered(as_json: bool, keys: dict[str, Any] | None = None) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        print("Interrupted. Finished steps are kept; run again to go on.", file=sys.stderr)
-        raise typer.Exit(128 + signal.SIGINT) from None
-    except Exception as caught:
-        from quantship.cli.terminal import print_error
-        from quantship.unexpected import as_ours
-
-        error = as_ours(caught)
-        print_error(error)
-        if as_json:
-            print(json.dumps({"schema_version": 1, **(keys or {}), "errors": [{"message": str(error)}]}, indent=2))
-        raise typer.Exit(error.exit_status) from None
+app.add_typer(management.commands)
 
 
 def main() -> None:

@@ -6,10 +6,10 @@ from rich import box
 from rich.table import Column, Table
 
 from quantship.cli.terminal import make_console
-from quantship.units import format_bytes
 from quantship.locations import home_folder
 from quantship.plan.request import make_request
 from quantship.plan.sizes import make_plan
+from quantship.units import format_bytes
 
 
 def run(source: str, recipe: str, quants: list[str] | None, as_json: bool) -> None:

@@ -9,11 +9,13 @@ from rich.table import Table
 from rich.text import Text
 
 from quantship.cli.terminal import make_console, print_finding
-from quantship.units import format_bytes
 from quantship.gate.report import Finding
 from quantship.manifest.model import RunEntry, VariantEntry
+from quantship.manifest.names import REPORT_NAME
 from quantship.manifest.release import Release
+from quantship.publish.shipment import Shipment
 from quantship.recipe.serve import DEFAULT_PROFILE
+from quantship.units import format_bytes
 
 _HEADINGS = ("Size", "Bits/\nweight", "KLD", "Top\ntoken", "Prefill\ntok/s", "Decode\ntok/s")
 _ABSENT = "-"
@@ -55,8 +57,21 @@ def print_summary(release: Release, *, stderr: bool) -> None:
         released = [variant.name for variant in manifest.variants if variant.released and variant.folder == folder.name]
         console.print(f"Released {', '.join(released)} in" if released else "Nothing was released. The evidence is in")
         console.print(str(folder), style="bold")
+    print_shipments(console, release.shipments)
+    console.print(f"Review it in {release.folder / REPORT_NAME}", style="dim")
     if release.mlflow_run_id:
         console.print("Compare the variants in MLflow: quantship ui", style="dim")
+    if not release.shipments and any(variant.clearance != "none" for variant in manifest.released):
+        console.print(f"Publish it: quantship publish {manifest.release} --owner OWNER", style="dim")
+
+
+def print_shipments(console: Console, shipments: Sequence[Shipment]) -> None:
+    for shipment in shipments:
+        if shipment.status == "held back":
+            console.print(Text.assemble((f"{shipment.repo} held back: ", "bold red"), shipment.reason or ""))
+            continue
+        holds = f"{', '.join(shipment.variants) or 'no variant'}{f', as {shipment.tag}' if shipment.tag else ''}"
+        console.print(Text.assemble((f"{shipment.url} {shipment.status}: ", "bold green"), holds))
 
 
 def _print_findings(console: Console, variants: Sequence[VariantEntry]) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from quantship.errors import ExitStatus, QuantshipError
 from quantship.manifest.model import MANIFEST_NAME, Manifest
+from quantship.manifest.names import REPORT_NAME
+from quantship.publish.shipment import Shipment
 from quantship.store.step import StepRun
 
 
@@ -21,6 +23,8 @@ class Release:
     """By the variant or the step that failed."""
     steps: tuple[StepRun, ...]
     mlflow_run_id: str | None = None
+    """None while the release waits for MLflow."""
+    shipments: tuple[Shipment, ...] = ()
 
     @property
     def folder(self) -> Path:
@@ -30,7 +34,11 @@ class Release:
     def exit_status(self) -> ExitStatus:
         if self.errors:
             return max(error.exit_status for error in self.errors.values())
-        return ExitStatus.PASSED if self.manifest.verdict == "pass" else ExitStatus.REJECTED
+        return ExitStatus.PASSED if self.manifest.verdict == "pass" and not self.held_back else ExitStatus.REJECTED
+
+    @property
+    def held_back(self) -> list[str]:
+        return [f"{shipment.repo}: {shipment.reason}" for shipment in self.shipments if shipment.status == "held back"]
 
     def document(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -44,6 +52,8 @@ class Release:
             "path": str(self.folder),
             "folders": list(map(str, self.folders)),
             "manifest": str(self.folder / MANIFEST_NAME),
+            "report": str(self.folder / REPORT_NAME),
+            "published": [shipment.model_dump(mode="json") for shipment in self.shipments],
             "mlflow_run_id": self.mlflow_run_id,
             "errors": [{"step": step, "message": str(error)} for step, error in self.errors.items()],
             "steps": [run.model_dump() for run in self.steps],
@@ -61,4 +71,4 @@ class ReleaseFailedError(Exception):
         failed = [
             f"{entry.name}: {entry.status}" for entry in self.release.manifest.variants if entry.verdict == "fail"
         ]
-        return "; ".join(failed or map(str, self.release.errors.values()))
+        return "; ".join([*failed, *self.release.held_back] or map(str, self.release.errors.values()))

@@ -62,7 +62,9 @@ def _waived(entry: VariantEntry, manifest: Manifest, waivers: list[Waiver]) -> V
         raise InputError(f"{name} cannot be waived: {errors_in(entry.findings)[0].message}", _REBUILD)
     if set(named) != set(checks):
         options = " ".join(f"--waive {name}:{check}" for check in checks)
-        raise InputError(f"{name} failed {', '.join(checks)}; the waiver is for {', '.join(named)}.", f"Give {options}.")
+        raise InputError(
+            f"{name} failed {', '.join(checks)}; the waiver is for {', '.join(named)}.", f"Give {options}."
+        )
     is_checkpoint = name in CHECKPOINT_VARIANTS
     lacks_vllm = is_checkpoint and not any(run.engine == "vllm" for run in entry.runs)
     vllm_waiver = manifest.recipe.get("vllm", {}).get("waiver") if lacks_vllm else None

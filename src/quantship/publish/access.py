@@ -49,7 +49,9 @@ def check_request(request: Request, owner: str) -> None:
             f"A public {checkpoints[0]} release needs a pass in vLLM, which does not run here.",
             f"Run it on a GPU, set vllm.waiver in the recipe, or leave {checkpoints[0]} out of the variants.",
         )
-    has_gguf = any(name not in CHECKPOINT_VARIANTS and (name != BASELINE or request.engines.llama_cpp) for name in names)
+    has_gguf = any(
+        name not in CHECKPOINT_VARIANTS and (name != BASELINE or request.engines.llama_cpp) for name in names
+    )
     wanted: dict[RepoKind, bool] = {"GGUF": has_gguf, "NVFP4": NVFP4 in names, "FP8": FP8 in names}
     repos = repo_names(recipe.publish, owner, source.name, filter(wanted.__getitem__, wanted))
     own = source.location.id if isinstance(source.location, HubRepo) else None

@@ -3,37 +3,21 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
-from pydantic import Field
 
 from quantship import progress
 from quantship.card.card import documents
 from quantship.errors import QuantshipError
-from quantship.frozen import Frozen
 from quantship.gate.report import Finding, errors_in
 from quantship.manifest.model import MANIFEST_NAME, FileEntry, Manifest, Publication
 from quantship.publish.folder import with_files
 from quantship.publish.remote import Remote, has_tag, url_of
+from quantship.publish.shipment import Shipment
 from quantship.publish.verify import verify_remote
 from quantship.source.selection import matching
 
 _STALE_IN_A_CHECKPOINT = ("model*.safetensors", "pytorch_model*.bin", "*.index.json")
-
-
-class Shipment(Frozen):
-    """What became of one repo."""
-
-    repo: str
-    status: Literal["committed", "unchanged", "proposed", "held back"]
-    url: str | None = None
-    commit: str | None = None
-    tag: str | None = None
-    variants: tuple[str, ...] = ()
-    """Those that the repo holds, or would with the pull request."""
-    reason: str | None = None
-    manifest: Manifest | None = Field(None, exclude=True)
 
 
 def addition(file: FileEntry, path: Path) -> CommitOperationAdd:

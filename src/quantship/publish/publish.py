@@ -16,10 +16,11 @@ from quantship.manifest.merge import holds, merge
 from quantship.manifest.model import FileEntry, Manifest, VariantEntry
 from quantship.manifest.names import SERVE_RECIPE_NAME
 from quantship.publish.access import STATIC_DEPTH, check_access, repo_names, require_visibility
-from quantship.publish.commit import Shipment, addition, as_successor, commit, damage, finish, rendered
+from quantship.publish.commit import addition, as_successor, commit, damage, finish, rendered
 from quantship.publish.remote import Remote, has_tag, read_remote
 from quantship.publish.retry import retrying
 from quantship.publish.serve_recipe import serve_recipe
+from quantship.publish.shipment import Shipment
 from quantship.publish.verify import may_ship
 from quantship.publish.withdraw import rolled_back_tag
 from quantship.recipe.publish import PublishSettings

@@ -77,7 +77,9 @@ def _as_ours(error: Exception, repo: str) -> QuantshipError:
             next_step = f"Check the name and the quota, and {LOG_IN}, with a token that has the right."
             return InputError(f"The Hub refuses you {repo} (HTTP {status}).", next_step, said)
         if type(error) is ValueError:
-            return InputError("The Hub refuses the card's metadata.", "Correct the recipe's publish section.", str(error))
+            return InputError(
+                "The Hub refuses the card's metadata.", "Correct the recipe's publish section.", str(error)
+            )
         return QuantshipError(f"The Hub answered HTTP {status} for {repo}.", _RUN_AGAIN, said)
     if isinstance(error, hub_errors.OfflineModeIsEnabled):
         return InputError("HF_HUB_OFFLINE is set.", "Unset it to reach the Hub.")

@@ -34,9 +34,9 @@ def _either_spelling(key: str) -> AliasChoices:
 class PublishSettings(Frozen):
     owner: Annotated[str, _hub_name("a user or an organisation", 1)] | None = None
     """For `quantship publish`. A release is published at once only with --publish."""
-    repos: dict[
-        Annotated[RepoKind, BeforeValidator(upper)], Annotated[str, _hub_name("name or owner/name", 1, 2)]
-    ] = Field(default_factory=dict)
+    repos: dict[Annotated[RepoKind, BeforeValidator(upper)], Annotated[str, _hub_name("name or owner/name", 1, 2)]] = (
+        Field(default_factory=dict)
+    )
     public: bool = False
     pull_request: bool = False
     ship: Annotated[Literal["passed", "all"], BeforeValidator(lower)] = "passed"

@@ -1,0 +1,57 @@
+"""`quantship compare`."""
+
+import json
+
+from pydantic import JsonValue
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from quantship.cli.terminal import make_console, showing_progress
+from quantship.locations import home_folder
+from quantship.manifest.compare import Change, Comparison, compare
+from quantship.publish.found import find, manifest_of
+from quantship.units import format_bytes
+
+_WIDEST = 40
+
+
+def run(a: str, b: str, as_json: bool) -> None:
+    with showing_progress():
+        comparison = compare(*(manifest_of(find(home_folder(), name)) for name in (a, b)))
+    if as_json:
+        print(comparison.model_dump_json(indent=2))
+    else:
+        _print(comparison)
+
+
+def _print(comparison: Comparison) -> None:
+    console = make_console()
+    table = Table("", f"A: {comparison.a}", f"B: {comparison.b}", "Change", box=box.SIMPLE_HEAD, show_edge=False)
+    for change in comparison.inputs:
+        table.add_row(change.key, _shown(change.key, change.a), _shown(change.key, change.b))
+    for variant in comparison.variants:
+        state = {"same": "the same bytes", "changed": "other bytes", "added": "only in B", "removed": "only in A"}
+        table.add_row(Text.assemble((variant.name, "bold"), f": {state[variant.files]}"))
+        for change in variant.changes:
+            table.add_row(f"  {change.key}", _shown(change.key, change.a), _shown(change.key, change.b), _by(change))
+    console.print(table, soft_wrap=False)
+    if not comparison.inputs and all(v.files == "same" and not v.changes for v in comparison.variants):
+        console.print("Nothing changed.")
+    if not comparison.same_evaluation:
+        console.print("They were scored on different text, so their quality figures do not compare.", style="yellow")
+
+
+def _shown(key: str, value: JsonValue) -> str:
+    if key == "size_bytes" and isinstance(value, int):
+        return format_bytes(value)
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    text = "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    is_hash = len(text) >= _WIDEST and all(character in "0123456789abcdef" for character in text)
+    return text[:12] if is_hash else text
+
+
+def _by(change: Change) -> str:
+    a, b = change.a, change.b
+    return f"{b / a - 1:+.1%}" if isinstance(a, int | float) and isinstance(b, int | float) and a else ""

@@ -1,0 +1,70 @@
+"""`quantship verify`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from quantship.cli.terminal import make_console, print_finding, showing_progress
+from quantship.errors import ExitStatus, InputError
+from quantship.gate.report import Finding, errors_in
+from quantship.locations import home_folder
+from quantship.manifest.model import Manifest
+from quantship.publish.found import find, manifest_of
+from quantship.publish.remote import Remote
+from quantship.publish.retry import retrying
+from quantship.publish.verify import verify_folder, verify_remote
+from quantship.recipe.gate import Depth
+from quantship.recipe.load import load_recipe
+from quantship.source.checkpoint import download
+from quantship.store.store import Store
+
+
+def run(
+    release: str, *, deep: bool, source: str | None, recipe: str | None, depth: Depth | None, as_json: bool
+) -> ExitStatus:
+    if not deep and (source or recipe or depth):
+        raise InputError("--source, --recipe and --depth are for --deep.", "Add it, or leave them out.")
+    store, own = Store(home_folder()), load_recipe(recipe) if recipe else None
+    with showing_progress():
+        found = find(store.home, release)
+        manifest, findings = manifest_of(found), []
+        if isinstance(found, Remote):
+            findings += retrying(found.repo.id, lambda: verify_remote(found, manifest))
+            count = len(manifest.files)
+        else:
+            for folder in found:
+                findings += _placed(verify_folder(folder.path, folder.manifest), folder.path, len(found) > 1)
+            count = sum(len(folder.manifest.files) for folder in found)
+        if deep and not errors_in(findings):
+            from quantship.check.again import gate_again
+
+            places = (
+                [_fetch(store, found, manifest)] if isinstance(found, Remote) else [(f.path, f.manifest) for f in found]
+            )
+            for path, part in places:
+                findings += gate_again(store, path, part, source, own, depth)
+    console, verdict = make_console(stderr=as_json), "fail" if errors_in(findings) else "pass"
+    for finding in findings:
+        print_finding(console, finding.check, finding)
+    what = f"release {manifest.release}, {count} files, {', '.join(e.name for e in manifest.released) or 'no variant'}"
+    console.print(f"{verdict}: {what}", style="bold green" if verdict == "pass" else "bold red")
+    if as_json:
+        document = {
+            "schema_version": 1,
+            "verdict": verdict,
+            "findings": [finding.model_dump(mode="json") for finding in findings],
+            "release": manifest.release,
+            "commit": found.repo.commit if isinstance(found, Remote) else None,
+        }
+        print(json.dumps(document, indent=2))
+    return ExitStatus.PASSED if verdict == "pass" else ExitStatus.REJECTED
+
+
+def _placed(findings: list[Finding], folder: Path, is_one_of_several: bool) -> Iterator[Finding]:
+    prefix = f"In {folder.name}: " if is_one_of_several else ""
+    return (finding.model_copy(update={"message": prefix + finding.message}) for finding in findings)
+
+
+def _fetch(store: Store, remote: Remote, manifest: Manifest) -> tuple[Path, Manifest]:
+    names = [file.path for entry in manifest.released for file in entry.files]
+    return download(store, remote.repo, names, remote.repo.id.partition("/")[2]).folder, manifest
