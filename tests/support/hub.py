@@ -1,12 +1,22 @@
-"""A loopback stand-in for the Hub's read routes. The client in the tests is the real one."""
+"""A loopback stand-in for the Hub, with faults to inject. The client in the tests is the real one."""
 
+import base64
 import hashlib
 import json
 import re
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import yaml
+
+TOKEN, READ_TOKEN = "hf_writes_0123456789", "hf_reads_0123456789"
+DROP, LAND_AND_DROP, LAND_AND_STALL = "drop", "land and drop", "land and stall"
+_LARGE = (".safetensors", ".bin", ".parquet", ".gguf", ".png")
+_ROUTE = re.compile(r"(?:/api)?(?:/models|/datasets)?/([^/]+/[^/]+?)(?:\.git)?(?:/([\w-]+)(?:/([^/]+)(?:/(.+))?)?)?")
+_OTHER_ROUTES = {"/api/repos/create": "create", "/api/validate-yaml": "validate"}
 
 
 class FakeHub(ThreadingHTTPServer):
@@ -15,67 +25,94 @@ class FakeHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}
         self.heads = {}
+        self.history = defaultdict(list)  # the titles of the commits on main
+        self.refs = defaultdict(dict)  # tags and pull requests
+        self.pull_requests = defaultdict(list)
+        self.blobs = {}
         self.downloads = []
+        self.uploads = []
         self.corrupt = Counter()  # how many more times to send a file with wrong bytes
         self.gated = set()
+        self.private = set()
+        self.ignored = set()
+        self.owners = {"acme"}
         self.status = None
+        # By route, for its next requests: a status, one of the words above, a function to call first, or None.
+        self.faults = defaultdict(list)
+        self.closing = threading.Event()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
         return self
 
     def __exit__(self, *_):
+        self.closing.set()
         self.shutdown()
         self.server_close()
 
-    def push(self, repo, files):
-        commit = hashlib.sha1(repr((repo, files)).encode()).hexdigest()
-        self.commits[commit], self.heads[repo] = files, commit
+    def handle_error(self, request, client_address):
+        if not self.closing.is_set():
+            super().handle_error(request, client_address)
+
+    def push(self, repo, files, title="push"):
+        self.heads[repo] = self.keep(repo, files)
+        self.history[repo].append(title)
+        return self.heads[repo]
+
+    def keep(self, repo, files):
+        commit = hashlib.sha1(repr((repo, len(self.commits))).encode()).hexdigest()
+        self.commits[commit] = files
         return commit
 
+    def files(self, repo, revision="main"):
+        return self.commits[self.resolve(repo, revision)]
 
+    def resolve(self, repo, revision):
+        return self.heads[repo] if revision in (None, "main") else self.refs[repo].get(revision, revision)
+
+
+@lru_cache(256)
 def _entry(name, data):
-    entry = {"type": "file", "path": name, "size": len(data)}
-    entry["oid"] = hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
-    if name.endswith((".safetensors", ".bin", ".parquet")):
-        entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
-    return entry
+    if not name.endswith(_LARGE):
+        oid = hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
+        return {"type": "file", "path": name, "size": len(data), "oid": oid}
+    lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+    return {"type": "file", "path": name, "size": len(data), "oid": lfs["oid"][::-1][:40], "lfs": lfs}
+
+
+def _oid(name, data):
+    return _entry(name, data).get("lfs", _entry(name, data))["oid"]
+
+
+class _RefusalError(Exception):
+    pass
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        match = re.fullmatch(r"(?:/api)?(?:/models|/datasets)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)(?:/(.+))?)?", path)
-        if hub.status:
-            return self.reply(hub.status)
-        if not match or match[1] not in hub.heads:
-            return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
-        repo, route, revision, name = match.groups()
-        commit = hub.heads[repo] if revision in (None, "main") else revision
-        if commit not in hub.commits:
-            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-        files = hub.commits[commit]
-        if route == "tree":
-            return self.reply(200, json.dumps([_entry(*item) for item in files.items()]).encode())
-        if route != "resolve":
-            return self.reply(200, json.dumps({"id": repo, "sha": commit}).encode())
-        if repo in hub.gated:
-            return self.reply(403, headers={"X-Error-Code": "GatedRepo"})
-        return self.send_file(name, files[name], commit)
+        hub, url = self.server, urlsplit(self.path)
+        self.query, self.body = parse_qs(url.query), self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        match = _ROUTE.fullmatch(url.path)
+        self.repo, route, self.revision, self.name = (p and unquote(p) for p in match.groups()) if match else [None] * 4
+        route = _OTHER_ROUTES.get(url.path) or {None: "revision", "info": "batch"}.get(route, route)
+        fault = hub.status or (hub.faults[route].pop(0) if hub.faults[route] else None)
+        if isinstance(fault, int):
+            return self.reply(fault, b"<html>An error page</html>", {"Retry-After": 0})
+        if fault == DROP:
+            return None
+        if callable(fault):
+            fault()
+        try:
+            answer = getattr(self, f"on_{route.replace('-', '_')}")()
+        except _RefusalError as refusal:
+            return self.reply(refusal.args[0], b"{}", {"X-Error-Code": refusal.args[1]})
+        if fault == LAND_AND_STALL:
+            hub.closing.wait()
+        if fault in (LAND_AND_DROP, LAND_AND_STALL):
+            return None
+        return self.reply(*answer) if isinstance(answer, tuple) else self.reply(200, json.dumps(answer).encode())
 
-    do_HEAD = do_GET
-
-    def send_file(self, name, data, commit):
-        entry = _entry(name, data)
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{entry.get("lfs", entry)["oid"]}"'}
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self.reply(206, data[int(span[1]) : int(span[2]) + 1], headers)
-        if self.command == "GET":
-            self.server.downloads.append(name)
-            if self.server.corrupt[name] > 0:
-                self.server.corrupt[name] -= 1
-                data = data[::-1]
-        return self.reply(200, data, headers)
+    do_HEAD = do_POST = do_PUT = do_GET
 
     def reply(self, status, body=b"", headers=None):
         self.send_response(status)
@@ -87,3 +124,140 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+    @property
+    def token(self):
+        return self.headers.get("Authorization", "").removeprefix("Bearer ")
+
+    def may_write(self, repo):
+        if self.token != TOKEN or repo.partition("/")[0] not in self.server.owners:
+            raise _RefusalError(403, "Forbidden")
+
+    def commit_at(self, revision):
+        hub = self.server
+        if self.repo not in hub.heads or (self.repo in hub.private and self.token not in (TOKEN, READ_TOKEN)):
+            raise _RefusalError(404, "RepoNotFound")
+        if (commit := hub.resolve(self.repo, revision)) not in hub.commits:
+            raise _RefusalError(404, "RevisionNotFound")
+        return commit
+
+    @property
+    def files(self):
+        return self.server.commits[self.commit_at(self.revision)]
+
+    def on_revision(self):
+        return {"id": self.repo, "sha": self.commit_at(self.revision), "private": self.repo in self.server.private}
+
+    def on_tree(self):
+        return [_entry(*item) for item in self.files.items()]
+
+    def on_paths_info(self):
+        is_json = self.body.startswith(b"{")
+        paths = json.loads(self.body)["paths"] if is_json else parse_qs(self.body.decode())["paths"]
+        return [_entry(path, self.files[path]) for path in paths if path in self.files]
+
+    def on_resolve(self):
+        hub, name, files = self.server, self.name, self.files
+        if self.repo in hub.gated:
+            raise _RefusalError(403, "GatedRepo")
+        if (data := files.get(name)) is None:
+            raise _RefusalError(404, "EntryNotFound")
+        headers = {"X-Repo-Commit": self.commit_at(self.revision), "ETag": f'"{_oid(name, data)}"'}
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return 206, data[int(span[1]) : int(span[2]) + 1], headers
+        if self.command == "GET":
+            hub.downloads.append(name)
+            if hub.corrupt[name] > 0:
+                hub.corrupt[name] -= 1
+                data = data[::-1]
+        return 200, data, headers
+
+    def on_create(self):
+        hub, request = self.server, json.loads(self.body)
+        repo = f"{request['organization']}/{request['name']}"
+        self.may_write(repo)
+        answer = {"url": f"{hub.url}/{repo}"}
+        if repo in hub.heads:
+            return 409, json.dumps(answer).encode()
+        hub.heads[repo] = hub.keep(repo, {".gitattributes": b"*.gguf filter=lfs\n"})
+        hub.private |= {repo} if request["visibility"] == "private" else set()
+        return answer
+
+    def on_settings(self):
+        self.may_write(self.repo)
+        if json.loads(self.body)["visibility"] == "public":
+            self.server.private.discard(self.repo)
+        return {}
+
+    def on_auth_check(self):
+        self.commit_at(None)
+        if self.revision == "write":
+            self.may_write(self.repo)
+        return {}
+
+    def on_validate(self):
+        metadata = yaml.safe_load(re.match(r"---\n(.*?)\n---", json.loads(self.body)["content"], re.DOTALL)[1])
+        if metadata.get("license", "other") in ("apache-2.0", "mit", "other"):
+            return {}
+        return 400, json.dumps({"errors": [{"message": '"license" must be one of apache-2.0, mit, other'}]}).encode()
+
+    def on_preupload(self):
+        def mode(path):
+            oid = _oid(path, self.files[path]) if path in self.files else None
+            kind = "lfs" if path.endswith(_LARGE) else "regular"
+            return {"path": path, "uploadMode": kind, "shouldIgnore": path in self.server.ignored, "oid": oid}
+
+        return {"files": [mode(file["path"]) for file in json.loads(self.body)["files"]]}
+
+    def on_batch(self):
+        def action(item):
+            upload = {"actions": {"upload": {"href": f"{self.server.url}/{self.repo}/upload/{item['oid']}"}}}
+            return item if item["oid"] in self.server.blobs else item | upload
+
+        return {"objects": list(map(action, json.loads(self.body)["objects"]))}
+
+    def on_upload(self):
+        if hashlib.sha256(self.body).hexdigest() != self.revision:
+            raise _RefusalError(400, "BadDigest")
+        self.server.blobs[self.revision] = self.body
+        self.server.uploads.append(self.revision)
+        return {}
+
+    def on_commit(self):
+        hub, files, is_proposal = self.server, dict(self.files), "create_pr" in self.query
+        header, *operations = (json.loads(line) for line in self.body.splitlines())
+        if not is_proposal:
+            self.may_write(self.repo)
+        if header["value"].get("parentCommit", hub.heads[self.repo]) != hub.heads[self.repo]:
+            raise _RefusalError(412, "PreconditionFailed")
+        for kind, value in ((operation["key"], operation["value"]) for operation in operations):
+            if kind == "deletedFile":
+                del files[value["path"]]
+            else:
+                files[value["path"]] = base64.b64decode(value["content"]) if kind == "file" else hub.blobs[value["oid"]]
+        title, url = header["value"]["summary"], f"{hub.url}/{self.repo}"
+        commit = hub.keep(self.repo, files) if is_proposal else hub.push(self.repo, files, title)
+        if is_proposal:
+            hub.pull_requests[self.repo].append(title)
+            hub.refs[self.repo][f"refs/pr/{len(hub.pull_requests[self.repo])}"] = commit
+        number = len(hub.pull_requests[self.repo])
+        return {
+            "commitOid": commit,
+            "commitUrl": f"{url}/commit/{commit}",
+            "pullRequestUrl": f"{url}/discussions/{number}",
+        }
+
+    def on_tag(self):
+        self.may_write(self.repo)
+        tags, name = self.server.refs[self.repo], json.loads(self.body)["tag"]
+        if name in tags:
+            raise _RefusalError(409, "Conflict")
+        tags[name] = self.commit_at(self.revision)
+        return {}
+
+    def on_discussions(self):
+        fixed = {"createdAt": "2026-01-01T00:00:00.000Z", "status": "open", "isPullRequest": True}
+        fixed["repo"] = {"name": self.repo, "type": "model"}
+        titles = self.server.pull_requests[self.repo]
+        found = [{"title": title, "num": number, **fixed} for number, title in enumerate(titles, 1)]
+        return {"count": len(found), "start": 0, "discussions": found}
