@@ -1,11 +1,13 @@
 import os
 import sys
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from huggingface_hub import constants
 from hypothesis import settings
 
 from quantship.locations import toolchains_folder
+from quantship.publish import retry
 from quantship.recipe.model import LlamaCppSettings
 from quantship.recipe.modelopt import ModelOptSettings
 from quantship.recipe.vllm import VllmOrigin
@@ -14,7 +16,10 @@ from quantship.toolchains.folder import MARKER
 from quantship.toolchains.llama_cpp import ensure_llama_cpp
 from quantship.toolchains.modelopt import ensure_modelopt
 from quantship.toolchains.vllm import ensure_vllm
-from tests.support.hub import FakeHub
+from quantship.tracking import outbox
+from tests.support.files import checkpoint_files
+from tests.support.hub import TOKEN, FakeHub
+from tests.support.made_up import CARD, Workshop
 from tests.support.releases import QUICK, SMOLLM, Session
 from tests.support.tiny import tiny_checkpoints
 
@@ -38,7 +43,7 @@ def users_toolchains():
 @pytest.fixture(scope="session", autouse=True)
 def _away_from_the_user(users_toolchains, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_"))]:
+        for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_", "HF_TOKEN"))]:
             patch.delenv(name)
         hub = tmp_path_factory.mktemp("huggingface")
         patch.setenv("HF_HOME", str(hub))
@@ -61,12 +66,32 @@ def hub(request, monkeypatch):
     if request.node.get_closest_marker("real"):
         yield None
         return
+    with stand_in_hub(monkeypatch) as server:
+        yield server
+
+
+@contextmanager
+def stand_in_hub(monkeypatch):
     with FakeHub() as server:
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         yield server
+
+
+@pytest.fixture
+def workshop(hub, tmp_path, monkeypatch):
+    """Makes releases of org/m, with a token that may publish them. Only a test marked `real` sends to MLflow."""
+    with nullcontext(hub) if hub else stand_in_hub(monkeypatch) as server:
+        server.push("org/m", checkpoint_files() | {"README.md": CARD, "LICENSE": b"The terms.\n"})
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setenv("QUANTSHIP_HOME", str(tmp_path / "home"))
+        monkeypatch.setattr(retry, "DELAYS_S", (0,) * len(retry.DELAYS_S))
+        monkeypatch.setattr(outbox, "DELAYS_S", () if hub else (0,) * len(outbox.DELAYS_S))
+        yield Workshop(tmp_path / "home", tmp_path, server)
 
 
 def shared_with_the_user(users_toolchains, ensure):

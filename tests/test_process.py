@@ -38,6 +38,12 @@ def test_secrets_and_hidden_settings_do_not_reach_a_tool(job, monkeypatch):
     assert "withheld-value" not in job.run("env", ["env"])
 
 
+def test_a_tool_does_not_find_the_saved_token(job, monkeypatch, tmp_path):
+    (tmp_path / "token").write_text("hf_saved")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    assert job.run("tool", [sys.executable, "-c", "import huggingface_hub as hub; print(hub.get_token())"]) == "None\n"
+
+
 def test_a_tool_is_stopped_with_its_descendants(job):
     with job.start("tool", ["sh", "-c", "sleep 600 & wait"]) as child:
         while not (descendants := psutil.Process(child.pid).children()):

@@ -53,8 +53,8 @@ def test_a_sound_file_passes_every_kind_of_check_beside_its_source(check, q4):
 def test_without_a_source_the_rest_is_listed_as_not_run(check, q4):
     result = check(q4)
     assert (result.status, result.document["fidelity"]) == (0, None), result.stderr
-    assert {"source", "fidelity", "rates"} <= not_run(result)
-    assert not not_run(result) & {"file", "load", "answers"}
+    assert {"source", "fidelity", "rates", "weights"} <= not_run(result)
+    assert not not_run(result) & {"bits", "load", "answers"}
 
 
 @pytest.mark.parametrize("name", [name for name, injury in INJURIES.items() if injury.needs_engine])

@@ -122,8 +122,8 @@ def test_an_mlflow_server_that_is_down_loses_nothing(default_release, session):
     # A proxy must not come between us and the embedded Prefect server.
     env |= {"http_proxy": f"http://127.0.0.1:{free_port()}"}
     result = session.release(SMOLLM, recipe=QUICK, env=env)
-    assert (result.status, result.folder) == (3, default_release.folder)
-    assert "The release is on disk" in result.stderr
+    assert (result.status, result.folder, result.document["mlflow_run_id"]) == (0, default_release.folder, None)
+    assert len(list((session.home / "mlflow-outbox").iterdir())) == 1
 
 
 @pytest.mark.real

@@ -31,8 +31,8 @@ def test_a_baseline_that_fails_in_vllm_is_nothing_against_the_ggufs(store, tmp_p
     release = assemble(store, Evidence(request, obtain(store, request.source), corpus, None, {}), outcomes)
 
     gguf, nvfp4 = (read_manifest(folder / "manifest.json") for folder in release.folders)
-    assert (gguf.verdict, gguf.target, [file.path for file in gguf.files]) == ("pass", "cpu", ["m-BF16.gguf"])
-    assert (nvfp4.verdict, nvfp4.target, nvfp4.files) == ("fail", "h100", ())
+    assert (gguf.verdict, gguf.target, [entry.path for entry in gguf.released]) == ("pass", "cpu", ["m-BF16.gguf"])
+    assert (nvfp4.verdict, nvfp4.target, nvfp4.released) == ("fail", "h100", [])
     assert [variant.status for variant in nvfp4.variants] == ["error", "not built"]
     assert (release.exit_status, release.paths["BF16"]) == (3, release.folder / "m-BF16.gguf")
     print_summary(release, stderr=False)

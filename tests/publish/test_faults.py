@@ -6,9 +6,8 @@ import pytest
 from huggingface_hub.utils import _http
 
 from quantship.publish import retry
-from tests.publish.test_publish import publish, statuses
 from tests.support.hub import DROP, LAND_AND_DROP, LAND_AND_STALL
-from tests.support.made_up import GGUF, NVFP4, command
+from tests.support.made_up import GGUF, NVFP4, command, publish, statuses
 
 ROUTES = ("revision", "create", "auth-check", "tree", "resolve", "validate", "preupload", "batch", "upload", "commit")
 

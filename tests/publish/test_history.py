@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.publish.test_publish import publish, statuses
 from tests.support.files import checkpoint_files
-from tests.support.made_up import GGUF, NVFP4, command, published, weights
+from tests.support.made_up import GGUF, NVFP4, command, publish, published, statuses, weights
 
 
 def card(hub):

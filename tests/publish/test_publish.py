@@ -13,15 +13,7 @@ from quantship.manifest.folders import open_release
 from quantship.store import hashes
 from tests.support.files import checkpoint_files, write_files
 from tests.support.hub import READ_TOKEN, TOKEN
-from tests.support.made_up import GGUF, NVFP4, command, published, weights
-
-
-def publish(release, *arguments):
-    return command("publish", release.manifest.release, "--owner", "acme", "--json", *arguments)
-
-
-def statuses(result):
-    return [shipment["status"] for shipment in result.document["published"]]
+from tests.support.made_up import GGUF, NVFP4, command, publish, published, statuses, weights
 
 
 def test_each_repo_gets_one_private_tagged_commit_and_a_second_run_changes_nothing(workshop, hub):

@@ -2,9 +2,8 @@ import shutil
 
 import pytest
 
-from tests.publish.test_publish import publish
 from tests.support.files import write_files
-from tests.support.made_up import GGUF, command
+from tests.support.made_up import GGUF, command, publish
 
 FILE = "m-Q4_K_M.gguf"
 DAMAGE = {

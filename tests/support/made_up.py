@@ -24,6 +24,7 @@ from quantship.store.store import Store
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.modelopt.export import Export
 from tests.support.files import checkpoint_files, safetensors, write_files, write_small_gguf
+from tests.support.hub import FakeHub
 from tests.support.releases import Result
 
 GGUF, NVFP4 = "acme/m-GGUF", "acme/m-NVFP4"
@@ -35,6 +36,14 @@ _BITS = {"BF16": 16, "Q8_0": 8, "Q5_K_M": 5, "NVFP4": 4.5, "Q4_K_M": 4, "Q3_K_M"
 def command(*arguments):
     result = CliRunner().invoke(app, list(map(str, arguments)))
     return Result(result.exit_code, result.stdout, result.stderr)
+
+
+def publish(release, *arguments):
+    return command("publish", release.manifest.release, "--owner", "acme", "--json", *arguments)
+
+
+def statuses(result):
+    return [shipment["status"] for shipment in result.document["published"]]
 
 
 def published(hub, repo=GGUF, revision="main"):
@@ -49,6 +58,8 @@ def weights(hub, repo=GGUF):
 class Workshop:
     home: Path
     scratch: Path
+    hub: FakeHub
+    bytes_per_bit: float = 600_000
 
     def release(self, *names, failing=None, source="org/m", target="cpu", seed=0, parts=1, text=LOOP, **recipe):
         """`failing` gives, by variant, the check that rejects it. Another `seed` gives other bytes."""
@@ -74,7 +85,8 @@ class Workshop:
         if name == "NVFP4":
             return self._export(model, seed)
         header = write_small_gguf(self.scratch / "small.gguf").read_bytes()
-        data = header + f"{name} {seed if name != 'BF16' else 0}".encode().ljust(round(_BITS[name] * 600_000))
+        size = round(_BITS[name] * (self.bytes_per_bit if name != "BF16" else Workshop.bytes_per_bit))
+        data = header + f"{name} {seed if name != 'BF16' else 0}".encode().ljust(size)
         suffixes = [f"-{n + 1:05d}-of-{parts:05d}" for n in range(parts)] if parts > 1 and name != "BF16" else [""]
         files = (self._stored(f"{model}-{name}{suffix}.gguf", data + suffix.encode()) for suffix in suffixes)
         return Artifact(model, name, tuple(files))

@@ -102,9 +102,5 @@ def _tags(manifest: Manifest) -> list[str]:
 
 def _without(section: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     changed = {key: value for key, value in section.items() if key not in defaults or value != defaults[key]}
-    return {
-        key: _without(value, defaults[key])
-        if isinstance(value, dict) and isinstance(defaults.get(key), dict)
-        else value
-        for key, value in changed.items()
-    }
+    inner = [key for key, value in changed.items() if isinstance(value, dict) and isinstance(defaults.get(key), dict)]
+    return changed | {key: _without(changed[key], defaults[key]) for key in inner}

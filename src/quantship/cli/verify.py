@@ -8,6 +8,7 @@ from quantship.cli.terminal import make_console, print_finding, showing_progress
 from quantship.errors import ExitStatus, InputError
 from quantship.gate.report import Finding, errors_in
 from quantship.locations import home_folder
+from quantship.manifest.folders import Folder
 from quantship.manifest.model import Manifest
 from quantship.publish.found import find, manifest_of
 from quantship.publish.remote import Remote
@@ -38,11 +39,8 @@ def run(
         if deep and not errors_in(findings):
             from quantship.check.again import gate_again
 
-            places = (
-                [_fetch(store, found, manifest)] if isinstance(found, Remote) else [(f.path, f.manifest) for f in found]
-            )
-            for path, part in places:
-                findings += gate_again(store, path, part, source, own, depth)
+            for folder in [_fetch(store, found, manifest)] if isinstance(found, Remote) else found:
+                findings += gate_again(store, folder.path, folder.manifest, source, own, depth)
     console, verdict = make_console(stderr=as_json), "fail" if errors_in(findings) else "pass"
     for finding in findings:
         print_finding(console, finding.check, finding)
@@ -65,6 +63,6 @@ def _placed(findings: list[Finding], folder: Path, is_one_of_several: bool) -> I
     return (finding.model_copy(update={"message": prefix + finding.message}) for finding in findings)
 
 
-def _fetch(store: Store, remote: Remote, manifest: Manifest) -> tuple[Path, Manifest]:
+def _fetch(store: Store, remote: Remote, manifest: Manifest) -> Folder:
     names = [file.path for entry in manifest.released for file in entry.files]
-    return download(store, remote.repo, names, remote.repo.id.partition("/")[2]).folder, manifest
+    return Folder(download(store, remote.repo, names, remote.repo.id.partition("/")[2]).folder, manifest)

@@ -41,11 +41,8 @@ class Run:
     @property
     def transcripts(self) -> str | None:
         # With the target, since a repo can hold the runs of several.
-        words = [
-            run_label(self.variant, self.engine, self.profile.name),
-            *([] if self.target == CPU else [self.target]),
-        ]
-        name = " ".join(words).replace(" ", "-")
+        target = "" if self.target == CPU else f"-{self.target}"
+        name = run_label(self.variant, self.engine, self.profile.name).replace(" ", "-") + target
         return f"transcripts/{name}.jsonl" if self.report and self.report.transcripts else None
 
     def entry(self) -> RunEntry:

@@ -11,11 +11,11 @@ from quantship.card.card import front_matter, hub_metadata
 from quantship.errors import InputError
 from quantship.plan.request import Request
 from quantship.publish.remote import read_remote
-from quantship.publish.retry import retrying
+from quantship.publish.retry import refused_card, retrying
 from quantship.recipe.publish import PublishSettings, RepoKind, is_hub_name
 from quantship.source.card import SourceCard
 from quantship.source.hub import LOG_IN, HubRepo
-from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, FP8, NVFP4
+from quantship.variant.names import CHECKPOINT_VARIANTS, FP8, NVFP4
 
 STATIC_DEPTH = "A release at the static depth has answered nothing, and cannot be published."
 
@@ -49,9 +49,7 @@ def check_request(request: Request, owner: str) -> None:
             f"A public {checkpoints[0]} release needs a pass in vLLM, which does not run here.",
             f"Run it on a GPU, set vllm.waiver in the recipe, or leave {checkpoints[0]} out of the variants.",
         )
-    has_gguf = any(
-        name not in CHECKPOINT_VARIANTS and (name != BASELINE or request.engines.llama_cpp) for name in names
-    )
+    has_gguf = request.engines.llama_cpp and len(checkpoints) < len(names)
     wanted: dict[RepoKind, bool] = {"GGUF": has_gguf, "NVFP4": NVFP4 in names, "FP8": FP8 in names}
     repos = repo_names(recipe.publish, owner, source.name, filter(wanted.__getitem__, wanted))
     own = source.location.id if isinstance(source.location, HubRepo) else None
@@ -102,5 +100,4 @@ def _validate(card: str) -> None:
     try:
         ModelCard(card).validate()
     except ValueError as error:
-        next_step = "Correct the recipe's publish section."
-        raise InputError("The Hub refuses the card's metadata.", next_step, str(error)[:1000]) from error
+        raise refused_card(error) from error

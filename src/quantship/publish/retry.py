@@ -46,6 +46,11 @@ def retrying(repo: str, attempt: Callable[[], T]) -> T:
             time.sleep(delay)
 
 
+def refused_card(error: Exception) -> InputError:
+    next_step = "Correct the recipe's publish section, which also overrides the source card's licence."
+    return InputError("The Hub refuses the card's metadata.", next_step, str(error)[:1000])
+
+
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
@@ -77,9 +82,7 @@ def _as_ours(error: Exception, repo: str) -> QuantshipError:
             next_step = f"Check the name and the quota, and {LOG_IN}, with a token that has the right."
             return InputError(f"The Hub refuses you {repo} (HTTP {status}).", next_step, said)
         if type(error) is ValueError:
-            return InputError(
-                "The Hub refuses the card's metadata.", "Correct the recipe's publish section.", str(error)
-            )
+            return refused_card(error)
         return QuantshipError(f"The Hub answered HTTP {status} for {repo}.", _RUN_AGAIN, said)
     if isinstance(error, hub_errors.OfflineModeIsEnabled):
         return InputError("HF_HUB_OFFLINE is set.", "Unset it to reach the Hub.")

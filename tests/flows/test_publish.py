@@ -1,0 +1,88 @@
+"""The real release of SmolLM2-135M-Instruct, published to the stand-in for the Hub and fetched back."""
+
+import json
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from quantship.recipe.model import SourceSettings
+from quantship.source.checkpoint import obtain
+from quantship.source.source import resolve_source
+from quantship.store.store import Store
+from tests.support.hub import DROP, LAND_AND_DROP, TOKEN, FakeHub
+from tests.support.releases import QUICK, SMOLLM, chat
+
+pytestmark = pytest.mark.real
+GGUF, NVFP4 = (f"acme/SmolLM2-135M-Instruct-{kind}" for kind in ("GGUF", "NVFP4"))
+FILE = "SmolLM2-135M-Instruct-Q4_K_M.gguf"
+
+
+@pytest.fixture(scope="module")
+def published(default_release, session):
+    checkpoint = obtain(Store(session.home), resolve_source(SMOLLM, SourceSettings()))
+    with FakeHub() as hub:
+        hub.push(SMOLLM, {name: (checkpoint.folder / name).read_bytes() for name in checkpoint.sha256})
+        hub.faults["upload"] += [None, DROP]
+        hub.faults["commit"] += [429, LAND_AND_DROP]
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": TOKEN}
+        result = session.release(SMOLLM, "--quant", "Q4_K_M,NVFP4", "--publish", "acme", recipe=QUICK, env=env)
+        assert result.status == 0, result.stderr
+        yield hub, env, result
+
+
+def test_each_repo_gets_one_commit_with_a_card_that_names_the_source(published):
+    hub, _, result = published
+    assert [(shipment["repo"], shipment["commit"]) for shipment in result.document["published"]] == [
+        (repo, hub.heads[repo]) for repo in (GGUF, NVFP4)
+    ]
+    assert (len(hub.history[GGUF]), len(hub.history[NVFP4]), result.steps_run) == (1, 1, {})
+    assert f"license: apache-2.0\nbase_model: {SMOLLM}\n" in hub.files(GGUF)["README.md"].decode()
+
+
+def test_the_token_and_the_local_paths_go_nowhere(published, session):
+    hub, _, result = published
+    local = str(session.home.parent).encode()
+    assert not [name for repo in (GGUF, NVFP4) for name, data in hub.files(repo).items() if local in data]
+    written = [*session.home.glob("mlflow.db*"), *session.home.glob("prefect/*")]
+    written += (path for name in ("logs", "mlflow-artifacts") for path in (session.home / name).rglob("*"))
+    assert not [path for path in written if path.is_file() and TOKEN.encode() in path.read_bytes()]
+    assert TOKEN not in result.stdout + result.stderr
+
+
+def test_the_summary_is_a_prefect_artifact(published, session):
+    database = sqlite3.connect(session.home / "prefect" / "prefect.db")
+    summaries = [json.loads(data) for (data,) in database.execute("select data from artifact where type = 'markdown'")]
+    database.close()
+    assert any("| Q4_K_M |" in summary and f"{published[0].url}/{GGUF}" in summary for summary in summaries)
+
+
+def test_what_the_cards_command_downloads_verifies_and_answers(published, session, tmp_path):
+    hub, env, _ = published
+    assert f"hf download {GGUF} {FILE} --local-dir ." in hub.files(GGUF)["README.md"].decode()
+    command = [Path(sys.executable).with_name("hf"), "download", GGUF, "--local-dir", tmp_path]
+    subprocess.run(
+        command, env=env | {"HF_HOME": str(tmp_path / ".cache"), "HF_HUB_DISABLE_UPDATE_CHECK": "1"}, check=True
+    )
+    assert session.run("verify", tmp_path, "--json").document["findings"] == []
+    with session.serving(tmp_path / FILE) as http:
+        assert "Paris" in chat(http, "What is the capital of France?")["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize("repo", [GGUF, NVFP4])
+def test_a_deep_verification_downloads_and_gates_again(published, session, repo):
+    _, env, _ = published
+    result = session.run("verify", repo, "--deep", "--json", env=env)
+    assert result.status == 0, result.stderr
+    assert any(": pass at the quick depth" in finding["message"] for finding in result.document["findings"])
+
+
+def test_a_deep_verification_fails_what_the_gate_now_rejects(published, session):
+    recipe = session.recipe_file({**QUICK, "gate": {"depth": "quick", "limits": {"max_kld": 0.001}}})
+    result = session.run("verify", GGUF, "--deep", "--recipe", recipe, "--json", env=published[1])
+    assert (result.status, [f["check"] for f in result.document["findings"] if f["severity"] == "error"]) == (
+        1,
+        ["kld"],
+    )
