@@ -16,6 +16,10 @@ class ScriptedServer:
     def tokenize(self, text):
         return list(range(len(text) // 4))
 
+    def together(self, jobs, workers):
+        assert workers == len(jobs)
+        return [job() for job in jobs]
+
     def stream(self, _route, request):
         slowness = 1 if self.prompts else 10
         self.prompts.append(request["prompt"])
@@ -31,6 +35,14 @@ def test_the_warm_up_is_left_out_and_no_prompt_is_repeated(monkeypatch):
     figures = (result.prefill_tokens_per_s, result.decode_tokens_per_s, result.decode_spread)
     assert figures == pytest.approx((1000, 50, 0), abs=1e-6)
     assert len({prompt[0] for prompt in server.prompts}) == 4
+
+
+def test_a_server_that_takes_its_streams_in_turn_gains_nothing_from_more(monkeypatch):
+    server = ScriptedServer(monkeypatch)
+    sweep = measure_speed(server, BenchmarkSettings(streams=[4, 1]), "cpu", Activity("")).sweep
+    assert [point.streams for point in sweep] == [1, 4]
+    assert [point.output_tokens_per_s for point in sweep] == pytest.approx([128 / (0.512 + 127 / 50)] * 2)
+    assert len({prompt[0] for prompt in server.prompts}) == 9
 
 
 @pytest.mark.parametrize("usage", [{"completion_tokens": 3}, {"prompt_tokens_details": {"cached_tokens": 500}}])

@@ -65,6 +65,7 @@ def speculative(default_release, session):
     recipe = {
         **QUICK,
         "gate": {"depth": "quick", "probes": ["sky", "capital", "code"], "answer_tokens": 32},
+        "benchmark": QUICK["benchmark"] | {"streams": 2},
         "serve": {"llama_cpp": {"speculative": modes, "profiles": profiles}},
     }
     result = session.release(SMOLLM, "--quant", "nvfp4-gguf", recipe=recipe)
@@ -85,6 +86,7 @@ def test_speculation_is_gated_and_its_draft_is_pinned(speculative):
     for name in ("lookup", "small"):
         assert [f for f in runs[name]["findings"] if f["check"] == "speculation" and f["severity"] != "info"] == []
         assert runs[name]["speed"]["decode_tokens_per_s"] > 0
+        assert [point["streams"] for point in runs[name]["speed"]["sweep"]] == [2]
     assert runs["small"]["draft"]["commit"] == speculative.document["source"]["commit"]
 
 

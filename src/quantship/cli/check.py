@@ -79,7 +79,7 @@ def _print(result: Result, *, stderr: bool) -> None:
     for note in result.not_run:
         by_reason[note.reason].append(note.check)
     for reason, checks in by_reason.items():
-        console.print(f"Not run ({', '.join(checks)}): {reason}", style="dim")
+        console.print(f"Not run ({', '.join(dict.fromkeys(checks))}): {reason}", style="dim")
     if result.transcripts_path:
         console.print(f"Transcripts: {result.transcripts_path}", style="dim")
     if result.verdict == "pass":

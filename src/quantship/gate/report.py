@@ -10,6 +10,7 @@ from quantship.recipe.gate import Limits
 Verdict = Literal["pass", "fail"]
 Blame = Literal["source", "conversion", "quantization", "engine", "profile", "unknown"]
 """In the order of the stages."""
+WITHOUT_A_SOURCE = "Only the part that needs no source ran; nothing was compared with one."
 
 
 class Finding(Frozen):

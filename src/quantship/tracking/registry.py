@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from quantship.files import sha256_json
-from quantship.manifest.model import VariantEntry
+from quantship.manifest.model import MANIFEST_NAME, VariantEntry
 from quantship.tracking.events import Shipped
 from quantship.tracking.experiment import IDENTITY, Experiment
 from quantship.tracking.runs import NONE
@@ -62,21 +62,23 @@ def _tags(event: Shipped, entry: VariantEntry, run: "Run") -> dict[str, str]:
     return facts | _waiver_tags(entry)
 
 
-def _register(client: "MlflowClient", event: Shipped, entry: VariantEntry, runs: list["Run"]) -> str:
-    """A version is a set of bytes."""
+def _register(client: "MlflowClient", event: Shipped, entry: VariantEntry, runs: list["Run"]) -> str | None:
+    """A version is a set of bytes. One that was built with another MLflow has no run here, and is left out."""
     name, files = model_name(event.repo, entry.name), sha256_json([file.sha256 for file in entry.files])
-    if not client.search_registered_models(f"name = '{name}'"):
-        client.create_registered_model(name, {"hub_repo": event.repo, "variant": entry.name}, event.url)
-    found = client.search_model_versions(f"name = '{name}' AND tags.files_sha256 = '{files}'")
+    own = next((run for run in runs if run.data.tags[IDENTITY] == f"{entry.release}/{entry.name}"), None)
+    version = next(iter(client.search_model_versions(f"name = '{name}' AND tags.files_sha256 = '{files}'")), None)
     tags = {"verdict": entry.verdict, "release": str(entry.release), **_waiver_tags(entry)}
-    if found:
-        version = found[0]
+    if version:
         for key in (key for key in tags if version.tags.get(key) != tags[key]):
             client.set_model_version_tag(name, version.version, key, tags[key])
-    else:
-        own = next((run for run in runs if run.data.tags[IDENTITY] == f"{entry.release}/{entry.name}"), None)
-        source = f"{event.url}/tree/{event.commit}"
+    elif own:
+        if not client.search_registered_models(f"name = '{name}'"):
+            client.create_registered_model(name, {"hub_repo": event.repo, "variant": entry.name}, event.url)
         tags |= {"files_sha256": files, "hub_commit": event.commit, "path": str(entry.path)}
-        version = client.create_model_version(name, source, own.info.run_id if own else None, tags)
+        # A server refuses a URL as the source.
+        run, where = own.info.run_id, f"{event.url}/tree/{event.commit}"
+        version = client.create_model_version(name, f"runs:/{run}/{MANIFEST_NAME}", run, tags, description=where)
+    else:
+        return None
     client.set_registered_model_alias(name, ALIAS, version.version)
     return name

@@ -4,7 +4,7 @@ import re
 
 from quantship.engine.server import Needs, Server
 from quantship.files import sha256_json
-from quantship.gate.report import Finding, Notes, NotRun
+from quantship.gate.report import WITHOUT_A_SOURCE, Finding, Notes, NotRun
 from quantship.gate.source.expected import Expected
 from quantship.gate.source.lone_template import judge_lone_template
 from quantship.gate.source.observed import Observed, observe, texts_for
@@ -60,15 +60,10 @@ def _template_notes(server: Server, observed: Observed, source: Expected | None,
 
 
 def _not_compared(notes: Notes, expected: Expected | None, is_chat: bool) -> Notes:
-    why = f"transformers cannot load the source's tokenizer ({expected.problem})" if expected else "no source was given"
-    subjects = {TOKENIZER: "Token ids were", SPECIAL_TOKENS: "Start and stop tokens were"}
-    subjects |= {CHAT_TEMPLATE: "Prompts were"} if is_chat else {}
+    why = f"transformers cannot load the source's tokenizer ({expected.problem})." if expected else WITHOUT_A_SOURCE
+    checks = (TOKENIZER, SPECIAL_TOKENS, *([CHAT_TEMPLATE] if is_chat else []))
     listed = {note.check for note in notes if isinstance(note, NotRun)}
-    return [
-        NotRun(check=check, reason=f"{subject} not compared with the source's: {why}.")
-        for check, subject in subjects.items()
-        if check not in listed
-    ]
+    return [NotRun(check=check, reason=why) for check in checks if check not in listed]
 
 
 def _has_flag(server: Server, flags: tuple[str, ...]) -> bool:

@@ -7,7 +7,7 @@ checkpoint's files too; with a `reference`, which is that conversion, it is held
 from collections.abc import Iterator
 
 from quantship.errors import BadArtifactError
-from quantship.gate.report import Finding, Notes, NotRun
+from quantship.gate.report import WITHOUT_A_SOURCE, Finding, Notes, NotRun, not_run
 from quantship.gate.static import hyperparameters, layout, special_tokens, template, tokenizer
 from quantship.gate.static.bits import check_bits
 from quantship.gate.static.config import against_config
@@ -25,13 +25,7 @@ from quantship.store.store import Store
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.gguf.artifact import Artifact, Gguf, read_gguf
 
-_NEEDS_SOURCE = {
-    "file": "the tensors' names and shapes",
-    "hyperparameters": "the hyperparameters",
-    "special_tokens": "the special tokens and sampling settings",
-    "tokenizer": "the tokens, merges and pre-tokenizer",
-    "chat_template": "the chat template",
-}
+_NEEDS_SOURCE = ("file", "hyperparameters", "special_tokens", "tokenizer", "chat_template")
 
 
 def check_header(artifact: Artifact, reference: Artifact | None, checkpoint: Checkpoint | None) -> Notes:
@@ -53,7 +47,7 @@ def check_header(artifact: Artifact, reference: Artifact | None, checkpoint: Che
         departs = {note.check for note in notes if isinstance(note, Finding) and note.severity == "error"}
         notes += [finding if finding.check in departs else _inherited(finding) for finding in own]
     else:
-        notes = [*own, *(_without_source(check, subject) for check, subject in _NEEDS_SOURCE.items())]
+        notes = [*own, *not_run(_NEEDS_SOURCE, WITHOUT_A_SOURCE)]
     return [*notes, *check_bits(artifact, gguf, theirs.gguf if theirs else None)]
 
 
@@ -93,7 +87,7 @@ def _weights(
     if reference:
         yield from judge_errors(gguf, scans)
     else:
-        yield _without_source("weights", "the tensors' values")
+        yield NotRun(check="weights", reason=WITHOUT_A_SOURCE)
 
 
 def _alone(vocabulary: Vocabulary) -> Iterator[Finding]:
@@ -134,7 +128,3 @@ def _inherited(finding: Finding) -> Finding:
 
 def _damage(error: BadArtifactError) -> Finding:
     return Finding(check=error.check, severity="error", message=error.message)
-
-
-def _without_source(check: str, subject: str) -> NotRun:
-    return NotRun(check=check, reason=f"Without a source, {subject} could not be compared with the source's.")
