@@ -22,7 +22,7 @@ from tests.support.forks import commit_all, faulty_fork
 from tests.support.releases import QUICK, SMOLLM, Session
 
 pytestmark = pytest.mark.real
-STEPS_OF_A_QUANT = ("quantize", "weights", "load", "parity", "fidelity", "answers", "benchmark")
+STEPS_OF_A_QUANT = ("quantize", "scan", "load", "parity", "fidelity", "answers", "benchmark")
 QUANTS = ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M"]
 
 
@@ -160,7 +160,7 @@ def test_a_fork_is_measured_by_its_own_tools_and_converts_nothing_again(on_a_fau
     assert result.document["tools"]["llama.cpp"] == commit
     assert result.variants["Q4_K_M"]["fidelity"]["method"] == "llama-perplexity"
     assert "convert BF16" not in result.steps_run
-    assert result.steps_run["quantize Q4_K_M"] == "engine changed"
+    assert result.steps_run["quantize Q4_K_M"].endswith("engine changed")
 
 
 def test_the_users_own_imatrix_is_used(on_a_faulty_fork, default_release):
