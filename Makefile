@@ -21,7 +21,7 @@ toolchains: $(INSTALLED)
 	$(BIN)/python -m tests.support.toolchains
 
 test-unit: $(INSTALLED)
-	$(BIN)/pytest -m "not real" $(ARGS)
+	$(BIN)/pytest -m "not real and not slow" $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -21,6 +21,7 @@ from tests.support.files import checkpoint_files
 from tests.support.hub import TOKEN, FakeHub
 from tests.support.made_up import CARD, Workshop
 from tests.support.releases import QUICK, SMOLLM, Session
+from tests.support.servers import prefect_server
 from tests.support.tiny import tiny_checkpoints
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
@@ -129,13 +130,19 @@ def tiny(modelopt, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def session(llama, modelopt, tmp_path_factory):
-    return Session(tmp_path_factory.mktemp("shared home"))
+def prefect_url(tmp_path_factory):
+    with prefect_server(tmp_path_factory.mktemp("prefect")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def session(llama, modelopt, prefect_url, tmp_path_factory):
+    return Session(tmp_path_factory.mktemp("shared home"), prefect_url)
 
 
 @pytest.fixture(scope="session")
 def default_release(session):
-    """The variants that `make release` makes, on less text. Later tests build on its store."""
-    result = session.release(SMOLLM, recipe=QUICK)
+    """The variants that `make release` makes, on less text, with the embedded Prefect. Later tests build on its store."""
+    result = Session(session.home).release(SMOLLM, recipe=QUICK)
     assert result.status == 0, result.stderr
     return result

@@ -9,7 +9,6 @@ import time
 from contextlib import closing
 from functools import partial
 
-import httpx
 import psutil
 import pytest
 from typer.testing import CliRunner
@@ -17,7 +16,7 @@ from typer.testing import CliRunner
 from quantship.cli import plan
 from quantship.cli.main import app
 from tests.support.files import checkpoint_files
-from tests.support.releases import QUICK, SMOLLM
+from tests.support.releases import QUICK, SMOLLM, Session
 
 
 def invoke(*arguments):
@@ -95,33 +94,11 @@ def test_ui_refuses_a_port_that_is_taken():
 
 
 @pytest.mark.real
-def test_ui_serves_the_release_and_leaves_no_process_behind(default_release, session):
-    port = free_port()
-    command = [sys.executable, "-m", "quantship", "ui", "--no-browser", "--port", str(port)]
-    with subprocess.Popen(
-        command, env=os.environ | {"QUANTSHIP_HOME": str(session.home)}, stdout=subprocess.PIPE
-    ) as ui:
-        try:
-            page = ui.stdout.readline().decode()
-            servers = psutil.Process(ui.pid).children(recursive=True)
-            with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as http:
-                run = {"run_id": default_release.document["mlflow_run_id"]}
-                info = http.get("/api/2.0/mlflow/runs/get", params=run).json()["run"]["info"]
-                manifest = http.get("/get-artifact", params=run | {"path": "manifest.json"}).json()
-        finally:
-            ui.send_signal(signal.SIGTERM)
-    assert f"/#/experiments/{info['experiment_id']}/" in page
-    assert manifest["verdict"] == "pass"
-    _, alive = psutil.wait_procs(servers, timeout=5)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
-
-
-@pytest.mark.real
 def test_an_mlflow_server_that_is_down_loses_nothing(default_release, session):
     env = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
     # A proxy must not come between us and the embedded Prefect server.
     env |= {"http_proxy": f"http://127.0.0.1:{free_port()}"}
-    result = session.release(SMOLLM, recipe=QUICK, env=env)
+    result = Session(session.home).release(SMOLLM, recipe=QUICK, env=env)
     assert (result.status, result.folder, result.document["mlflow_run_id"]) == (0, default_release.folder, None)
     assert len(list((session.home / "mlflow-outbox").iterdir())) == 1
 

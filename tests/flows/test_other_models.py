@@ -14,7 +14,7 @@ from quantship.store.store import Store
 from quantship.variant.gguf.artifact import read_contents
 from quantship.variant.gguf.header import read_header
 from quantship.variant.gguf.quantize import quantize
-from tests.support.releases import QUICK
+from tests.support.releases import BRIEF, QUICK
 
 pytestmark = pytest.mark.real
 GPT2 = "openai-community/gpt2"
@@ -23,7 +23,7 @@ GPT2 = "openai-community/gpt2"
 def test_a_base_model_is_released_split_and_calibrated_on_the_users_text(session, tmp_path):
     calibration = tmp_path / "secret notes.jsonl"
     calibration.write_text("\n".join(map(json.dumps, built_in_documents("calibration"))))
-    recipe = {**QUICK, "calibration": {"tokens": 1024}, "gguf": {"split_above_gb": 0.05}}
+    recipe = {**BRIEF, "calibration": {"tokens": 1024}, "gguf": {"split_above_gb": 0.05}}
     result = session.release(GPT2, "--quant", "Q4_K_M", "--calibration", calibration, recipe=recipe)
     assert result.status == 0, result.stderr
     parts = sorted((result.folder / "Q4_K_M").iterdir())
@@ -71,7 +71,10 @@ def test_a_baseline_that_fails_stops_the_release_before_any_quant(session, tmp_p
 
 
 def test_a_vision_model_gets_a_projector_that_sees(session):
-    recipe = {**QUICK, "gate": {"depth": "quick", "probes": ["sky", "story", "capital", "picture"]}}
+    recipe = {
+        **QUICK,
+        "gate": {"depth": "quick", "probes": ["sky", "story", "capital", "picture"], "answer_tokens": 32},
+    }
     result = session.release("HuggingFaceTB/SmolVLM-256M-Instruct", "--quant", "BF16", recipe=recipe)
     assert result.status == 0, result.stderr
     assert read_header(result.folder / result.document["projector"]).metadata["clip.has_vision_encoder"]

@@ -1,11 +1,10 @@
 """The real release of SmolLM2-135M-Instruct, published to the stand-in for the Hub and fetched back."""
 
-import json
-import sqlite3
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
 from quantship.recipe.model import SourceSettings
@@ -46,17 +45,18 @@ def test_the_token_and_the_local_paths_go_nowhere(published, session):
     hub, _, result = published
     local = str(session.home.parent).encode()
     assert not [name for repo in (GGUF, NVFP4) for name, data in hub.files(repo).items() if local in data]
-    written = [*session.home.glob("mlflow.db*"), *session.home.glob("prefect/*")]
+    written = list(session.home.glob("mlflow.db*"))
     written += (path for name in ("logs", "mlflow-artifacts") for path in (session.home / name).rglob("*"))
     assert not [path for path in written if path.is_file() and TOKEN.encode() in path.read_bytes()]
     assert TOKEN not in result.stdout + result.stderr
 
 
-def test_the_summary_is_a_prefect_artifact(published, session):
-    database = sqlite3.connect(session.home / "prefect" / "prefect.db")
-    summaries = [json.loads(data) for (data,) in database.execute("select data from artifact where type = 'markdown'")]
-    database.close()
+def test_the_summary_is_a_prefect_artifact_and_the_parameters_hold_no_token(published, session):
+    with httpx.Client(base_url=session.prefect_url, trust_env=False) as prefect:
+        summaries = [artifact["data"] for artifact in prefect.post("/artifacts/filter", json={}).json()]
+        runs = prefect.post("/flow_runs/filter", json={})
     assert any("| Q4_K_M |" in summary and f"{published[0].url}/{GGUF}" in summary for summary in summaries)
+    assert ("acme" in [run["parameters"]["publish"] for run in runs.json()], TOKEN in runs.text) == (True, False)
 
 
 def test_what_the_cards_command_downloads_verifies_and_answers(published, session, tmp_path):

@@ -19,7 +19,7 @@ from quantship.variant.gguf.header import read_header
 from quantship.variant.gguf.imatrix import compute_imatrix
 from quantship.variant.gguf.quantize import quantize
 from tests.support.forks import commit_all, faulty_fork
-from tests.support.releases import QUICK, SMOLLM, Session
+from tests.support.releases import BRIEF, QUICK, SMOLLM, Session
 
 pytestmark = pytest.mark.real
 STEPS_OF_A_QUANT = ("quantize", "scan", "load", "parity", "fidelity", "answers", "benchmark")
@@ -151,7 +151,7 @@ def on_a_faulty_fork(default_release, session, llama, tmp_path_factory):
     fork = faulty_fork(tmp_path_factory.mktemp("fork"), llama)
     commit = commit_all(fork)
     own_imatrix = str(default_release.folder / "imatrix.gguf")
-    recipe = {**QUICK, "llama_cpp": {"git": fork.as_uri(), "revision": "main"}, "gguf": {"imatrix": own_imatrix}}
+    recipe = {**BRIEF, "llama_cpp": {"git": fork.as_uri(), "revision": "main"}, "gguf": {"imatrix": own_imatrix}}
     return session.release(SMOLLM, recipe=recipe), commit
 
 

@@ -9,6 +9,7 @@ from quantship.publish import retry
 from tests.support.hub import DROP, LAND_AND_DROP, LAND_AND_STALL
 from tests.support.made_up import GGUF, NVFP4, command, publish, statuses
 
+pytestmark = pytest.mark.slow
 ROUTES = ("revision", "create", "auth-check", "tree", "resolve", "validate", "preupload", "batch", "upload", "commit")
 
 

@@ -5,6 +5,8 @@ import pytest
 from tests.support.files import checkpoint_files
 from tests.support.made_up import GGUF, NVFP4, command, publish, published, statuses, weights
 
+pytestmark = pytest.mark.slow
+
 
 def card(hub):
     return hub.files(GGUF)["README.md"].decode()

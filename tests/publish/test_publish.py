@@ -15,6 +15,8 @@ from tests.support.files import checkpoint_files, write_files
 from tests.support.hub import READ_TOKEN, TOKEN
 from tests.support.made_up import GGUF, NVFP4, command, publish, published, statuses, weights
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_repo_gets_one_private_tagged_commit_and_a_second_run_changes_nothing(workshop, hub):
     release = workshop.release("Q4_K_M", "Q2_K", "NVFP4", failing={"Q2_K": "kld"})

@@ -5,6 +5,7 @@ import pytest
 from tests.support.files import write_files
 from tests.support.made_up import GGUF, command, publish
 
+pytestmark = pytest.mark.slow
 FILE = "m-Q4_K_M.gguf"
 DAMAGE = {
     "hash": lambda files: files | {FILE: files[FILE][::-1]},

@@ -27,6 +27,7 @@ QUICK = {
     "evaluation": {"positions": 510},
     "benchmark": {"prompt_tokens": 32, "output_tokens": 16, "repeats": 2},
 }
+BRIEF = QUICK | {"gate": {"depth": "quick", "probes": "sky, story, capital", "answer_tokens": 32}}
 
 
 def chat(http, prompt, max_tokens=16):
@@ -61,9 +62,13 @@ class Result:
 @dataclass
 class Session:
     home: Path
+    prefect_url: str = ""
+    """A server spares each release the start of the embedded one."""
 
     def run(self, *arguments, env=None):
-        environment = {**os.environ, "QUANTSHIP_HOME": str(self.home), **(env or {})}
+        prefect = {"PREFECT_API_URL": self.prefect_url, "PREFECT_HOME": str(self.home / "prefect-client")}
+        environment = {**os.environ, "QUANTSHIP_HOME": str(self.home), **(prefect if self.prefect_url else {})}
+        environment |= env or {}
         command = [sys.executable, "-m", "quantship", *map(str, arguments)]
         done = subprocess.run(command, env=environment, cwd=self.home, capture_output=True, text=True, timeout=3000)
         return Result(done.returncode, done.stdout, done.stderr)

@@ -8,7 +8,7 @@ from quantship.tracking.events import Built
 from quantship.tracking.outbox import tell
 from tests.support.files import checkpoint_files
 from tests.support.made_up import GGUF, command, publish
-from tests.support.mlflow_server import mlflow_server
+from tests.support.servers import mlflow_server
 
 pytestmark = pytest.mark.real
 

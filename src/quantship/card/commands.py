@@ -8,6 +8,8 @@ from quantship.card.choice import advisable
 from quantship.card.text import shell_line
 from quantship.manifest.model import Manifest, RunEntry, VariantEntry
 from quantship.manifest.names import RECIPE_NAME, SERVE_RECIPE_NAME
+from quantship.profile.profile import Profile, profiles_for
+from quantship.recipe.serve import EngineServing
 from quantship.variant.names import CHECKPOINT_VARIANTS
 
 _USUAL = "Q4_K_M"
@@ -52,7 +54,12 @@ def _of_a_gguf(manifest: Manifest, entry: VariantEntry) -> Iterator[Command]:
     fetch = [shell_line(["hf", "download", repo, *files, "--local-dir", "."])] if repo else []
     serve = ["llama-server", "--model", entry.path, "--jinja", *(["--mmproj", *projector] if projector else [])]
     notes = [fork and f"It was made and tested with a fork of llama.cpp, which you may need: {fork}.", _local(run)]
-    yield Command("llama.cpp", _tested(run), [*fetch, _with_profile(serve, run)], " ".join(filter(None, notes)))
+    yield Command(
+        "llama.cpp",
+        _tested(run),
+        [*fetch, _with_profile(serve, run.profile if run else None)],
+        " ".join(filter(None, notes)),
+    )
 
     if len(entry.files) > 1:
         whole = f"{entry.name}.gguf"
@@ -72,20 +79,24 @@ def _of_a_gguf(manifest: Manifest, entry: VariantEntry) -> Iterator[Command]:
 def _of_a_checkpoint(manifest: Manifest, entry: VariantEntry) -> Iterator[Command]:
     repo = manifest.publication.repo if manifest.publication else None
     run, repack = _passing_run(entry, "vllm"), _passing_run(entry, "llama.cpp")
-    trusts = manifest.provenance(entry.release).recipe.get("source", {}).get("allow_code")
+    recipe = manifest.provenance(entry.release).recipe
+    trusts = recipe.get("source", {}).get("allow_code")
     notes = [
         f"{SERVE_RECIPE_NAME} has the flags for every profile and target.",
         run and run.kernels and f"vLLM chose these kernels: {', '.join(run.kernels)}.",
         trusts and "The checkpoint holds Python files of the source's.",
         _local(run),
     ]
-    serve = _with_profile(["vllm", "serve", repo or "."], run)
+    serving = EngineServing.model_validate(recipe.get("serve", {}).get("vllm") or {})
+    profile = run.profile if run else next(profiles_for(serving, entry.name, None))
+    serve = _with_profile(["vllm", "serve", repo or "."], profile)
     yield Command("vLLM", _tested(run), [serve], " ".join(note for note in notes if isinstance(note, str) and note))
 
     folder, file = repo.partition("/")[2] if repo else ".", f"{manifest.source.name}-{entry.name}.gguf"
     fetch = [shell_line(["hf", "download", repo, "--local-dir", folder])] if repo else []
     convert = shell_line(["python", "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", file])
-    lines = [*fetch, convert, _with_profile(["llama-server", "--model", file, "--jinja"], repack)]
+    serve = _with_profile(["llama-server", "--model", file, "--jinja"], repack.profile if repack else None)
+    lines = [*fetch, convert, serve]
     fork = fork_of(manifest, entry)
     note = "Its converter repacks the weights; activations stay unquantized."
     yield Command("llama.cpp", _tested(repack), lines, note + (f" It was tested with a fork: {fork}." if fork else ""))
@@ -107,9 +118,9 @@ def _local(run: RunEntry | None) -> str | None:
     return "The flags name files that are not in the release." if run and run.names_local_files else None
 
 
-def _with_profile(words: list[str | None], run: RunEntry | None) -> str:
-    settings = [f"{name}={value}" for name, value in run.profile.env.items()] if run else []
-    return shell_line([*(["env", *settings] if settings else []), *words, *(run.profile.args if run else ())])
+def _with_profile(words: list[str | None], profile: Profile | None) -> str:
+    settings = [f"{name}={value}" for name, value in profile.env.items()] if profile else []
+    return shell_line([*(["env", *settings] if settings else []), *words, *(profile.args if profile else ())])
 
 
 def _from_a_modelfile(manifest: Manifest, file: str) -> list[str]:

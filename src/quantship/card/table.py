@@ -8,7 +8,7 @@ from quantship.manifest.model import Manifest, RunEntry, VariantEntry
 from quantship.units import format_bytes
 from quantship.variant.names import CHECKPOINT_VARIANTS
 
-ABSENT = "-"
+ABSENT = "\N{EN DASH}"
 _NOTES = {
     "≈": "A top-k estimate from vLLM, which is lower than the full KL divergence.",
     "†": "Measured on llama.cpp's repack of the checkpoint: its weights, without quantized activations or GPU kernels.",

@@ -14,6 +14,7 @@ from quantship.engine.launch import require_free
 from quantship.locations import home_folder
 from quantship.process import LOOPBACK, Job, describe_exit, without_credentials
 from quantship.tracking.uri import EXPERIMENT, tracking_uri
+from quantship.tracking.view import variants_page
 
 _START_SECONDS = 180
 
@@ -22,7 +23,7 @@ def run(port: int, browser: bool) -> None:
     home = home_folder()
     uri = tracking_uri(home)
     if uri.startswith(("http://", "https://")):
-        _show(without_credentials(uri), browser)
+        _show(without_credentials(_runs_page(uri.rstrip("/")) or uri), browser)
         return
     require_free(LOOPBACK, port)
     (home / "logs").mkdir(exist_ok=True)
@@ -53,9 +54,9 @@ def _runs_page(base: str) -> str | None:
         response = httpx.get(route, params={"experiment_name": EXPERIMENT}, trust_env=False)
     except httpx.TransportError:
         return None
-    return (
-        f"{base}/#/experiments/{response.json()['experiment']['experiment_id']}/runs" if response.is_success else base
-    )
+    with suppress(ValueError, KeyError):  # no release yet, or a page to log in
+        return f"{base}/{variants_page(response.json()['experiment']['experiment_id'])}"
+    return base
 
 
 def _show(page: str, browser: bool) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantship.tracking.uri import EXPERIMENT, tracking_uri
+from quantship.tracking.view import EXPERIMENT_TAGS
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -36,9 +37,9 @@ class Experiment:
             client.restore_experiment(existing.experiment_id)
         # A server chooses where its artifacts go; without one they would land in the working folder.
         location = (home / "mlflow-artifacts").as_uri() if uri.startswith("sqlite:") else None
-        # The tag opens the page on the runs, not on traces.
-        tags = {"mlflow.experimentKind": "custom_model_development"}
-        self.id = existing.experiment_id if existing else client.create_experiment(EXPERIMENT, location, tags)
+        self.id = existing.experiment_id if existing else client.create_experiment(EXPERIMENT, location)
+        for name in EXPERIMENT_TAGS.keys() - (existing.tags if existing else ()):
+            client.set_experiment_tag(self.id, name, EXPERIMENT_TAGS[name])
 
     def search(self, condition: str) -> list["Run"]:
         return list(self.client.search_runs([self.id], condition, max_results=5000))

@@ -9,6 +9,7 @@ from quantship.manifest.model import MANIFEST_NAME, Manifest, RunEntry, VariantE
 from quantship.manifest.names import QUALITY_PLOT, RECIPE_NAME, REPORT_NAME, SPEED_PLOT
 from quantship.tracking.events import Built, Crashed
 from quantship.tracking.experiment import Experiment, Point
+from quantship.tracking.view import comparison_page
 
 NONE = "none"
 _STATUS = {"passed": "FINISHED", "rejected": "FINISHED", "error": "FAILED", "not built": "KILLED"}
@@ -21,15 +22,18 @@ def record_release(experiment: Experiment, event: Built) -> str:
     if parent.info.status != "RUNNING":
         return str(parent.info.run_id)
     # The page lists the newest run first, and the baseline belongs on top.
-    for variant in reversed(manifest.variants):
-        for run in reversed(variant.runs or (None,)):
-            _record_run(experiment, event, parent.info.run_id, variant, run)
+    children = [
+        _record_run(experiment, event, parent.info.run_id, variant, run)
+        for variant in reversed(manifest.variants)
+        for run in reversed(variant.runs or (None,))
+    ]
     first, others = event.folders[0], event.folders[1:]
     experiment.finish(
         parent,
         "FAILED" if any(variant.status == "error" for variant in manifest.variants) else "FINISHED",
         params=params | {"variants": " ".join(variant.name for variant in manifest.variants)},
         tags={"verdict": manifest.verdict, "blame": manifest.blame or NONE, "path": str(first)},
+        note=f"[Compare the variants]({comparison_page(experiment.id, children[::-1])})",
         metrics=_ladder(manifest),
         artifacts=[
             *((first / name, None) for name in (MANIFEST_NAME, RECIPE_NAME, REPORT_NAME, QUALITY_PLOT, SPEED_PLOT)),
@@ -60,7 +64,7 @@ def _params(manifest: Manifest) -> dict[str, str]:
     }
 
 
-def _record_run(experiment: Experiment, event: Built, parent: str, variant: VariantEntry, run: RunEntry | None) -> None:
+def _record_run(experiment: Experiment, event: Built, parent: str, variant: VariantEntry, run: RunEntry | None) -> str:
     """A variant's first run has its name and its verdict."""
     manifest, is_further = event.manifest, run is not None and run is not variant.runs[0]
     name = f"{variant.name} {run.engine} {run.profile.name}" if run and is_further else variant.name
@@ -69,8 +73,9 @@ def _record_run(experiment: Experiment, event: Built, parent: str, variant: Vari
     folder = next((folder for folder in event.folders if folder.name == variant.folder), event.folders[0])
     notable = (finding for finding in result.findings if finding.severity == "error" or finding.check == "coverage")
     files: list[Path] = [folder / MANIFEST_NAME, folder / RECIPE_NAME]
+    child = experiment.run(name, f"{manifest.release}/{name}", {"mlflow.parentRunId": parent})
     experiment.finish(
-        experiment.run(name, f"{manifest.release}/{name}", {"mlflow.parentRunId": parent}),
+        child,
         _STATUS[result.status],
         params=_params(manifest) | {"variant": variant.name, "engine": NONE, "profile": NONE} | served,
         tags={
@@ -86,6 +91,7 @@ def _record_run(experiment: Experiment, event: Built, parent: str, variant: Vari
         metrics=_metrics(manifest.variants[0], variant, run),
         artifacts=[(path, None) for path in (*files, *([folder / result.transcripts] if result.transcripts else []))],
     )
+    return str(child.info.run_id)
 
 
 def _metrics(baseline: VariantEntry, variant: VariantEntry, run: RunEntry | None) -> Iterator[Point]:
@@ -106,10 +112,11 @@ def _metrics(baseline: VariantEntry, variant: VariantEntry, run: RunEntry | None
             own = metrics[f"speed/{phase}_tokens_per_s"] = getattr(speed, f"{phase}_tokens_per_s")
             theirs = getattr(yardstick, f"{phase}_tokens_per_s", None)
             metrics[f"speed/{phase}_ratio_to_baseline"] = own / theirs if theirs else None
-        for point in speed.sweep:
-            yield "speed/by_streams/output_tokens_per_s", point.output_tokens_per_s, point.streams
-            yield "speed/by_streams/decode_tokens_per_s", point.decode_tokens_per_s, point.streams
-    yield from ((name, value, 0) for name, value in metrics.items() if value is not None)
+    # The comparison page plots the first that it was given.
+    yield from ((name, value, 0) for name, value in sorted(metrics.items()) if value is not None)
+    for point in speed.sweep if speed else ():
+        yield "speed/by_streams/output_tokens_per_s", point.output_tokens_per_s, point.streams
+        yield "speed/by_streams/decode_tokens_per_s", point.decode_tokens_per_s, point.streams
 
 
 def _yardstick(baseline: VariantEntry, run: RunEntry | None) -> VariantEntry | RunEntry:

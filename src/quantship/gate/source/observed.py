@@ -175,8 +175,11 @@ def _stops(client: Client, expected: Expected) -> dict[int, bool] | None:
         control = force(expected.encodings[PROSE].readings[0][-1], 2)
         if control["text"].replace(" ", "") != "..":
             return None
-        return {
-            token: force(token, 2)["finish_reason"] == "stop" for token in expected.turn_ends | expected.stop_tokens
-        }
+        # llama-server's --ignore-eos is a bias too, which ours would replace.
+        ignores = _attempt(
+            lambda: client.http.get("/props").json()["default_generation_settings"]["params"]["ignore_eos"]
+        )
+        tokens = expected.turn_ends | expected.stop_tokens
+        return {token: not ignores and force(token, 2)["finish_reason"] == "stop" for token in tokens}
 
     return _attempt(ask)
