@@ -142,7 +142,7 @@ def session(llama, modelopt, prefect_url, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def default_release(session):
-    """The variants that `make release` makes, on less text, with the embedded Prefect. Later tests build on its store."""
+    """What `make release` makes, on less text, with the embedded Prefect. Later tests build on its store."""
     result = Session(session.home).release(SMOLLM, recipe=QUICK)
     assert result.status == 0, result.stderr
     return result

@@ -26,8 +26,8 @@ def recipe(users_toolchains):
 
 
 @pytest.fixture(scope="module")
-def home(modelopt, tmp_path_factory):
-    return Session(tmp_path_factory.mktemp("live home"))
+def home(modelopt, prefect_url, tmp_path_factory):
+    return Session(tmp_path_factory.mktemp("live home"), prefect_url)
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +71,8 @@ def test_serve_runs_the_released_folder_with_its_profile(release, home, recipe):
         assert "Paris" in chat(http, "What is the capital of France?", 8)["choices"][0]["message"]["content"]
 
 
-def test_a_release_lints_before_it_downloads(recipe, tmp_path):
-    result = Session(tmp_path).release(
+def test_a_release_lints_before_it_downloads(recipe, prefect_url, tmp_path):
+    result = Session(tmp_path, prefect_url).release(
         SMOLLM, "--quant", "NVFP4", recipe=recipe | {"serve": {"vllm": {"args": "--enforce-eagre"}}}
     )
     assert (result.status, "--enforce-eager" in result.stderr) == (1, True)

@@ -93,6 +93,7 @@ class Gate:
             if not trial.plain:
                 scored = scoring.score(store, trial, baseline, settings)
                 report = report.adding(scored.notes, fidelity=scored.fidelity, limits=scored.limits)
+                subject.agreement = scored.fidelity.top_token_agreement if scored.fidelity and report.passed else 1
             report = self._with_behaviour(report, trial, subject, source)
             if plain and (mode := server.profile.speculative) and report.passed:
                 greedy = collect_greedy(store, server, settings)

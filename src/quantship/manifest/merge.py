@@ -131,7 +131,7 @@ def _verdict_of(variants: Sequence[VariantEntry]) -> dict[str, object]:
 def _with_variants(manifests: Sequence[Manifest], variants: Sequence[VariantEntry]) -> Manifest:
     """`manifests` are those that the variants come from, the newest first."""
     newest, oldest = manifests[0], manifests[-1]
-    made_by = {holder.release for entry in variants for holder in (entry, *entry.runs)}
+    made_by = {release for entry in variants for release in entry.releases}
     known = {**oldest.earlier, oldest.release or "": Provenance.of(oldest)}
     measured = {run.target for entry in variants for run in entry.runs}
     released = [entry for entry in variants if entry.released]

@@ -140,6 +140,11 @@ class VariantEntry(Frozen):
     runs: tuple[RunEntry, ...] = ()
 
     @property
+    def releases(self) -> set[str | None]:
+        """Those that made and measured it."""
+        return {self.release, *(run.release for run in self.runs)}
+
+    @property
     def standing(self) -> str:
         """In a word or two, for a table."""
         if self.withdrawn or self.waivers:

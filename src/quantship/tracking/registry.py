@@ -17,7 +17,7 @@ ALIAS = "current"
 
 def record_shipment(experiment: Experiment, event: Shipped) -> None:
     manifest = event.manifest
-    releases = {holder.release for entry in manifest.released for holder in (entry, *entry.runs)}
+    releases = {release for entry in manifest.released for release in entry.releases}
     runs = [run for release in releases for run in experiment.search(f"tags.`{IDENTITY}` LIKE '{release}%'")]
     by_variant = {entry.name: [run for run in runs if _is_of(run, entry)] for entry in manifest.released}
     for entry in manifest.released:
@@ -43,8 +43,8 @@ def model_name(repo: str, variant: str) -> str:
 
 
 def _is_of(run: "Run", entry: VariantEntry) -> bool:
-    releases = {holder.release for holder in (entry, *entry.runs)}
-    return run.data.params.get("variant") == entry.name and run.data.tags[IDENTITY].partition("/")[0] in releases
+    release = run.data.tags[IDENTITY].partition("/")[0]
+    return run.data.params.get("variant") == entry.name and release in entry.releases
 
 
 def _waiver_tags(entry: VariantEntry) -> dict[str, str]:

@@ -15,11 +15,12 @@ FACTS = [name for name, probe in shipped_probes().items() if probe.expect and pr
 
 @pytest.fixture
 def compare(store):
-    def run(quant, source, probes=OPEN, **settings):
+    def run(quant, source, probes=OPEN, agreement=1, **settings):
         gate = GateSettings(probes=probes, **settings)
         with ScriptedServer(quant) as first, ScriptedServer(source) as second:
             own, theirs = (Subject(store, open_endpoint(server.url), gate) for server in (first, second))
             examine(theirs, None, "source")
+            own.agreement = agreement
             return examine(own, theirs, "file")
 
     return run
@@ -40,6 +41,11 @@ def test_what_the_source_does_too_is_reported_and_not_blamed(compare):
     assert (report.passed, rate.check, list(severities(report))) == (True, "loop", ["loop"])
     assert rate.interval[0] < rate.source_interval[1]
     assert f"against {rate.source_failed} in the source" in report.findings[0].message
+
+
+@pytest.mark.parametrize(("agreement", "passes"), [(0.9, False), (0.3, True)])
+def test_a_file_may_lose_the_answers_that_its_logits_account_for(compare, agreement, passes):
+    assert compare(lambda request: Turn("I am not sure."), sound, FACTS[:8], agreement).passed is passes
 
 
 def test_an_unclear_rate_is_settled_by_more_samples_of_both(compare):

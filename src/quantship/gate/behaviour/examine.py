@@ -31,6 +31,8 @@ class Subject:
         self.settings = settings
         self.said: dict[str, list[Transcript]] = {}
         self.rounds: dict[str, int] = {}
+        self.agreement = 1.0
+        """Of its top tokens with the source's, once that is measured and within the limits."""
 
     @cached_property
     def foreign_tokens(self) -> Mapping[int, str]:
@@ -111,7 +113,8 @@ class _Examination:
             self._keep_up(source, exercise, rounds)
             theirs = read_samples(exercise, source.said[exercise.name], self.foreign_tokens)
         own = read_samples(exercise, subject.said[exercise.name], self.foreign_tokens)
-        self.judgements[exercise] = judge(exercise, own, theirs, self.role, subject.server.traits().is_chat)
+        is_chat = subject.server.traits().is_chat
+        self.judgements[exercise] = judge(exercise, own, theirs, self.role, is_chat, agreement=subject.agreement)
 
     def unclear(self) -> Exercise | None:
         for exercise, judgement in self.judgements.items():

@@ -53,8 +53,15 @@ class Judgement:
 
 
 def judge(
-    exercise: Exercise, own: Samples, source: Samples | None, role: Role, is_chat: bool, other: str = "in the source"
+    exercise: Exercise,
+    own: Samples,
+    source: Samples | None,
+    role: Role,
+    is_chat: bool,
+    other: str = "in the source",
+    agreement: float = 1,
 ) -> Judgement:
+    """`agreement` is the share of top tokens that the file has in common with its source."""
     result = Judgement()
     for kind, verb in _NEVER_EXCUSED.items():
         if failing := _failing(list(own.values()), kind):
@@ -74,7 +81,9 @@ def judge(
             excused = {(sample.probe.name, sample.number) for sample in their_failing}
             failing.sort(key=lambda sample: (sample.probe.name, sample.number) in excused)
             new = [sample for sample in failing if (sample.probe.name, sample.number) not in excused]
-            found = standing(len(failing), len(their_failing), len(samples), rule.margin)
+            # A right answer hangs on about two tokens, and the gate has already allowed the file to change so many.
+            margin = max(rule.margin, 1 - agreement**2) if kind in _WRONG else rule.margin
+            found = standing(len(failing), len(their_failing), len(samples), margin)
             if _needs_no_rate(kind, new, bool(their_failing), len(samples), is_chat):
                 found = "worse"
             result.is_unclear |= found == "unclear"
