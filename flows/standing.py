@@ -4,6 +4,7 @@ from quantship.flows.serving import Serving
 from quantship.gate.ladder import Rung
 from quantship.gate.regression import variant_regression
 from quantship.gate.report import NotRun
+from quantship.gate.required import NOT_SCORED
 from quantship.manifest.outcome import Outcome
 from quantship.target.machine import this_machine
 from quantship.tasks import measure, results
@@ -33,6 +34,8 @@ def _judge(serving: Serving, outcome: Outcome, rungs: list[Rung]) -> None:
     build, hashes = serving.build, [file.sha256 for file in outcome.files.values()]
     run = next((run for run in outcome.runs if run.report and run.report.fidelity), None)
     if not (run and run.report and run.report.fidelity):
+        if build.recipe.gate.depth != "static":
+            outcome.not_run += (NotRun(check=check, reason=NOT_SCORED.reason) for check in ("ladder", "regression"))
         return
     earlier = serving.history.of_a_variant(outcome.name, run.engine, run.profile.name, hashes)
     report = run.report.adding(variant_regression(run.report.fidelity, earlier, build.recipe.gate.regression))

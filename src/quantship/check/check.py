@@ -9,8 +9,8 @@ from quantship.check.result import Checked, Result, result_of
 from quantship.engine.endpoint import Endpoint, open_endpoint
 from quantship.errors import BadArtifactError
 from quantship.gate.behaviour.probes import chosen_probes
-from quantship.gate.report import Finding, GateReport
-from quantship.gate.required import unmet_checks
+from quantship.gate.report import Finding, GateReport, NotRun
+from quantship.gate.required import NOT_SCORED, unmet_checks
 from quantship.locations import home_folder
 from quantship.manifest.model import FileEntry
 from quantship.plan.request import with_canonical_limits
@@ -83,5 +83,8 @@ def _result(checker: Checker, checked: Checked, report: GateReport) -> Result:
     if server and not isinstance(server, Endpoint):
         facts |= {"target": server.target, "profile": server.profile.name}
     if report.passed:
-        report = report.adding(unmet_checks(report.not_run, settings.required_checks))
+        if all(note.check != "regression" for note in report.not_run):
+            report = report.adding([NotRun(check="regression", reason="Only a release has a previous one.")])
+        unrun = [*([] if report.fidelity else [NOT_SCORED]), *report.not_run]
+        report = report.adding(unmet_checks(unrun, settings.required_checks))
     return result_of(checked.model_copy(update=facts), report, checker.store.home)

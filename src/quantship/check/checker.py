@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Literal
 
 from quantship.corpus.text import Text, gather_documents, render_corpus
 from quantship.engine.endpoint import Endpoint
@@ -104,7 +105,7 @@ class Checker:
         with server.in_use():
             report = self._gate.variant(trial, baseline)
         if not baseline:
-            return _without_a_baseline(report, of_the_source)
+            return _without_a_baseline(report, of_the_source, isinstance(server, LlamaServer))
         if isinstance(server, LlamaServer) and report.passed and not limit_bits and settings.reaches("standard"):
             rungs = [stock_rung(self.store, baseline)]
             report = on_the_ladder(self.store, report, server.artifact, rungs, baseline, settings)
@@ -186,18 +187,16 @@ def _why_no_baseline(source: Source | None) -> str:
     return "The depth is static." if source else "It takes --source."
 
 
-def _without_a_baseline(report: GateReport, of_the_source: GateReport) -> GateReport:
+def _without_a_baseline(report: GateReport, of_the_source: GateReport, is_converted: bool) -> GateReport:
     """A broken source fails what was made of it. Our own failure to serve it is nothing against another's file."""
-    is_the_source = first_stage(of_the_source.findings) == "source"
-    notes: Notes = [
-        Finding(
-            check=error.check,
-            severity="error" if is_the_source else "warning",
-            message=f"{'In the source' if is_the_source else 'The baseline failed, so nothing was compared'}: "
-            f"{error.message}",
-            blame="source" if is_the_source else None,
-        )
-        for error in errors_in(of_the_source.findings)
-    ]
-    kept = tuple(finding for finding in report.findings if not (is_the_source and finding.check == "blame"))
+    stage, errors = first_stage(of_the_source.findings), errors_in(of_the_source.findings)
+    if stage == "source":
+        where = "In the source"
+    elif stage == "conversion" and is_converted and any(error.check == "source" for error in errors):
+        where = "In the BF16 conversion, whose metadata and tensors this file shares"
+    else:
+        where, stage = "The baseline failed, so nothing was compared", None
+    severity: Literal["error", "warning"] = "error" if stage else "warning"
+    notes = [Finding(check=e.check, severity=severity, message=f"{where}: {e.message}", blame=stage) for e in errors]
+    kept = tuple(finding for finding in report.findings if not (stage and finding.check == "blame"))
     return report.adding([], findings=kept).adding([*notes, *not_run(("source", "ladder"), "The baseline failed.")])

@@ -166,8 +166,9 @@ def _shows(kinds: set[str], text: str, prompt: str, is_chat: bool) -> bool:
 
 def _is_ruined_in_serving(report: GateReport) -> bool:
     """Rounding makes a model clumsy on all prompts. It does not ruin most answers, or all past one length."""
+    kinds = _RUINED & {error.check for error in errors_in(report.findings)}
     for exercise in {rate.exercise for rate in report.rates}:
-        rates = [rate for rate in report.rates if rate.exercise == exercise and rate.check in _RUINED]
-        if rates and sum(rate.failed for rate in rates) >= rates[0].samples / 3:
+        rates = [rate for rate in report.rates if rate.exercise == exercise and rate.check in kinds]
+        if rates and sum(rate.failed - (rate.source_failed or 0) for rate in rates) >= max(3, rates[0].samples / 4):
             return True
     return False

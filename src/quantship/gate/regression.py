@@ -40,8 +40,11 @@ def source_regression(subject: Subject, fidelity: Fidelity, earlier: Earlier | N
         theirs = read_samples(exercise, said, subject.foreign_tokens)
         own = read_samples(exercise, subject.said.get(exercise.name, ()), subject.foreign_tokens)
         own = {key: sample for key, sample in own.items() if key in theirs}
-        for finding in judge(exercise, own, theirs, "source", subject.server.traits().is_chat, "before").findings:
-            if finding.severity == "error":
+        judged = judge(exercise, own, theirs, "source", subject.server.traits().is_chat, "before")
+        # No more samples can be drawn from the past, and there are only three sessions.
+        ruined = {rate.check for rate in judged.rates if rate.failed == rate.samples >= 3 and rate.source_failed == 0}
+        for finding in judged.findings:
+            if finding.severity == "error" or finding.check in ruined:
                 notes.append(_of_the_source(earlier, finding.message))
             elif finding.severity == "warning":
                 message = f"Beside release {earlier.release}: {finding.message}"

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 from quantship.gate.report import Finding, NotRun
 
+NOT_SCORED = NotRun(check="fidelity", reason="No engine compared its logits with the source's.")
+
 
 def unmet_checks(not_run: Iterable[NotRun], required: Collection[str]) -> Iterator[Finding]:
     for check, reason in {note.check: note.reason for note in not_run if note.check in required}.items():

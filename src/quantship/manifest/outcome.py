@@ -10,7 +10,7 @@ from pydantic import JsonValue
 from quantship.errors import BadArtifactError, QuantshipError, UnsupportedError
 from quantship.gate import coverage
 from quantship.gate.report import Blame, Finding, GateReport, NotRun, errors_in, first_stage
-from quantship.gate.required import unmet_checks, unmet_targets
+from quantship.gate.required import NOT_SCORED, unmet_checks, unmet_targets
 from quantship.manifest.model import Clearance, FileEntry, KnownIssue, RunEntry, VariantEntry
 from quantship.manifest.run import NOT_REACHED, NOT_TIMED, Run
 from quantship.profile.profile import EngineName
@@ -101,7 +101,8 @@ class Outcome:
         checks = {check for check in recipe.gate.required_checks if is_released or check == "source"}
         if self.name == BASELINE:
             checks -= {"imatrix", "ladder"}
-        unrun = list(self.entry("", True, recipe, machine).not_run)
+        entry = self.entry("", True, recipe, machine)
+        unrun = [*([] if entry.fidelity else [NOT_SCORED]), *entry.not_run]
         further = (run for run in self._required[1:] if run.engine == self.runs[0].engine)
         unrun += (note for run in further if run.report for note in run.report.not_run)
         self.findings += unmet_checks(unrun, checks)

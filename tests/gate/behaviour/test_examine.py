@@ -91,6 +91,24 @@ def test_recall_that_fails_only_far_back_rejects(compare):
     assert severities(compare(forgetful, sound, FACTS)) == {"recall": "error"}
 
 
+def test_recall_that_fails_only_at_the_longest_prompts_rejects(compare):
+    forgetful = but(lambda request: len(prompt_of(request)) > 12000, Turn("It is the old farmer."))
+    report = compare(forgetful, sound, FACTS)
+    assert (severities(report), [rate.failed / rate.samples for rate in report.rates]) == ({"recall": "error"}, [0.5])
+
+
+def test_floods_past_one_length_are_never_excused(compare):
+    flooding = but(lambda request: len(prompt_of(request)) > 12000, Turn("! " * 500))
+    assert severities(compare(flooding, flooding, FACTS))["flood"] == "error"
+
+
+def test_a_lone_file_whose_sessions_are_all_stuck_is_rejected_on_further_samples(store):
+    settings = GateSettings(probes=["fix-a-bug", "look-for-nothing"], thinking="requested")
+    with ScriptedServer(but(can_read, reading(3335, 3374))) as server:
+        report = examine(Subject(store, open_endpoint(server.url), settings), None, "file")
+    assert severities(report) == {"tool_loop": "error"}
+
+
 def test_stuck_sessions_are_held_against_the_sources(compare):
     stuck, sessions = but(can_read, reading(3335, 3374)), ["fix-a-bug", "look-for-nothing", "plan-a-trip"]
     assert severities(compare(stuck, sound, sessions, thinking="requested")) == {"tool_loop": "error"}

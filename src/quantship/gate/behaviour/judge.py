@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from quantship.gate.behaviour.exercises import Exercise
 from quantship.gate.behaviour.faults import PARTIAL, Sample, Samples
-from quantship.gate.behaviour.rates import interval, standing
+from quantship.gate.behaviour.rates import Standing, interval, standing
 from quantship.gate.report import Finding, Rate
 
 Role = Literal["source", "file", "endpoint"]
@@ -41,7 +41,7 @@ _KINDS = {
 }
 _WRONG = PARTIAL - {"stop"}
 _HABITS = {"loop", "reasoning", "tool_loop", "tool_call"}
-_ENOUGH_SAMPLES = 12
+_FEW_SAMPLES, _ENOUGH_SAMPLES = 3, 12
 
 
 @dataclass
@@ -84,6 +84,7 @@ def judge(
             # A right answer hangs on about two tokens, and the gate has already allowed the file to change so many.
             margin = max(rule.margin, 1 - agreement**2) if kind in _WRONG else rule.margin
             found = standing(len(failing), len(their_failing), len(samples), margin)
+            found = max([found, *_at_each_length(kind, samples, theirs, margin)], key=get_args(Standing).index)
             if _needs_no_rate(kind, new, bool(their_failing), len(samples), is_chat):
                 found = "worse"
             result.is_unclear |= found == "unclear"
@@ -92,9 +93,29 @@ def judge(
             beside += ", which may be chance" if found == "unclear" else ""
         else:
             severity, beside = _alone(kind, failing, len(samples), role, is_chat), ""
+            may_be_beyond_habit = kind in _HABITS and len(failing) > rule.most_alone * len(samples)
+            result.is_unclear |= role == "file" and is_chat and may_be_beyond_habit
+        if kind == "flood" and any(_lengths_that_all_fail(kind, samples)):
+            severity = "error"
         verb = f"{rule.verb} {_range(len(failing), len(samples))}{beside}"
         result.findings.append(_finding(exercise, kind, severity, verb, failing, len(samples)))
     return result
+
+
+def _lengths_that_all_fail(kind: str, samples: Sequence[Sample]) -> Iterator[int]:
+    for length in {sample.probe.filler_tokens for sample in samples} - {0}:
+        own = [sample for sample in samples if sample.probe.filler_tokens == length]
+        if len(_failing(own, kind)) == len(own) >= _FEW_SAMPLES:
+            yield length
+
+
+def _at_each_length(
+    kind: str, samples: Sequence[Sample], theirs: Sequence[Sample], margin: float
+) -> Iterator[Standing]:
+    """A fault that sets in past one length is lost in the rate of all."""
+    for length in _lengths_that_all_fail(kind, samples):
+        alike = [sample for sample in theirs if sample.probe.filler_tokens == length]
+        yield standing(len(alike), len(_failing(alike, kind)), len(alike), margin)
 
 
 def _needs_no_rate(kind: str, new: Sequence[Sample], source_does_too: bool, samples: int, is_chat: bool) -> bool:
@@ -122,7 +143,10 @@ def _alone(kind: str, failing: Sequence[Sample], samples: int, role: Role, is_ch
     if kind in _HABITS or kind == "stop":
         is_beyond_habit = interval(len(failing), samples)[0] > _KINDS[kind].most_alone and samples >= _ENOUGH_SAMPLES
         return "error" if role == "file" and is_chat and is_beyond_habit else mild
-    return "error" if len(failing) > _KINDS[kind].most_alone * samples and (is_chat or samples >= 16) else mild
+    # A base model often has nothing more to say.
+    is_enough = is_chat or (len(failing) >= _FEW_SAMPLES if kind == "flood" else samples >= 16)
+    share = _KINDS[kind].most_alone / (2 if is_chat and kind == "flood" else 1)
+    return "error" if len(failing) > share * samples and is_enough else mild
 
 
 def _is_decisive(sample: Sample) -> bool:
