@@ -80,7 +80,7 @@ def test_the_advice_follows_the_memory(workshop):
     variants = tuple(entry.model_copy(update={"size_bytes": sizes[entry.name]}) for entry in manifest.variants)
     large = manifest.model_copy(update={"variants": variants, "kv_bytes_per_token": 262_144})
     assert [choice.entry and choice.entry.name for choice in choices(large)] == [None, "Q2_K", "Q4_K_M", "Q8_0", "Q8_0"]
-    assert "| 8 GB | none fits whole | 14.2 GB |" in model_card(large, ())
+    assert "| 8 GB | none fits whole | 14.2 GiB |" in model_card(large, ())
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_the_variants_are_listed_compared_and_reported_and_no_process_stays(defa
                 page = ui.stdout.readline().strip()
                 servers = psutil.Process(ui.pid).children(recursive=True)
                 browser.get(page)
-                shows(browser, "quality/kld", *names)
+                shows(browser, "quality/kld_nats", *names)
                 browser.get(f"{page.partition('?')[0]}/{default_release.document['mlflow_run_id']}")
                 shows(browser, "Compare the variants")
                 browser.get(browser.find_element(By.LINK_TEXT, "Compare the variants").get_attribute("href"))

@@ -55,7 +55,10 @@ def test_fidelity_is_labelled_as_a_top_k_estimate(release, home):
     client = MlflowClient(f"sqlite:///{home.home / 'mlflow.db'}")
     experiment = client.get_run(release.document["mlflow_run_id"]).info.experiment_id
     (run,) = client.search_runs([experiment], "params.variant = 'NVFP4'")
-    assert (run.data.metrics["quality/top_k_kld"], "quality/kld" in run.data.metrics) == (fidelity["kld"], False)
+    assert (run.data.metrics["quality/top_k_kld_nats"], "quality/kld_nats" in run.data.metrics) == (
+        fidelity["kld"],
+        False,
+    )
 
 
 def test_the_kernel_is_recorded_and_an_emulation_verifies_no_w4a4(release):

@@ -92,7 +92,7 @@ def test_mlflow_has_a_child_run_for_each_variant(default_release, session):
     assert [run.info.run_name for run in runs] == ["BF16", "NVFP4", *QUANTS]
     for run in runs:
         variant = default_release.variants[run.info.run_name]
-        assert run.data.metrics["quality/kld"] == variant["fidelity"]["kld"]
+        assert run.data.metrics["quality/kld_nats"] == variant["fidelity"]["kld"]
         assert run.data.metrics["speed/decode_tokens_per_s"] == variant["speed"]["decode_tokens_per_s"]
         assert run.data.tags["verdict"] == "pass"
 

@@ -50,8 +50,12 @@ def test_a_rebuild_that_fails_takes_no_working_file_away(workshop, hub):
 
 
 def test_a_published_file_that_now_fails_goes_unless_that_was_waived(workshop, hub):
-    publish(workshop.release("Q2_K", "Q3_K_M", failing={"Q2_K": "kld"}), "--waive", "Q2_K:kld", "--reason", "Small.")
-    publish(workshop.release("Q2_K", "Q3_K_M", "Q4_K_M", failing={"Q2_K": "kld", "Q3_K_M": "loop"}))
+    first = workshop.release("Q2_K", "Q3_K_M", failing={"Q2_K": "kld"})
+    publish(first, "--waive", "Q2_K:kld", "--reason", "Small.")
+    alone = publish(workshop.release("Q3_K_M", failing={"Q3_K_M": "loop"}))
+    assert (alone.status, f"quantship withdraw {GGUF} Q3_K_M" in alone.stderr) == (1, True)
+    result = publish(workshop.release("Q2_K", "Q3_K_M", "Q4_K_M", failing={"Q2_K": "kld", "Q3_K_M": "loop"}))
+    assert (result.document["published"][0]["removed"], statuses(publish(first))) == (["Q3_K_M"], ["unchanged"])
     assert (weights(hub), entry(hub, "Q3_K_M")["status"]) == (["m-Q2_K.gguf", "m-Q4_K_M.gguf"], "rejected")
 
 
@@ -63,6 +67,7 @@ def test_a_target_measured_later_joins_the_card_and_sends_no_weights(workshop, h
     assert all(hub.blobs[oid].startswith(b"\x89PNG") for oid in hub.uploads[sent:])
     assert all(words in card(hub) for words in ("Tokens/s on h100", "Tokens/s on cpu", "Fails in llama.cpp on h100"))
     assert {run["target"] for run in entry(hub, "Q4_K_M")["runs"]} == {"cpu", "h100"}
+    publish(workshop.release("Q2_K", "Q4_K_M", target="h100", failing={"Q2_K": "garbage"}, benchmark={"repeats": 5}))
     assert ("m-Q2_K.gguf" in weights(hub), command("verify", GGUF).status) == (True, 0)
 
 
@@ -78,12 +83,41 @@ def test_a_withdrawn_variant_stays_away_until_it_is_reinstated(workshop, hub):
     for expected in ("committed", "unchanged"):
         assert statuses(command("withdraw", GGUF, "q2_k", "--reason", "It loops in Korean.", "--json")) == [expected]
     assert (weights(hub), "Q2_K (withdrawn)**: It loops in Korean." in card(hub)) == (["m-Q4_K_M.gguf"], True)
-    assert (len(hub.refs[GGUF]), command("verify", GGUF).status) == (2, 0)
+    assert (published(hub)["publication"]["tag"] in hub.refs[GGUF], command("verify", GGUF).status) == (True, 0)
     assert statuses(publish(release)) == ["unchanged"]
     publish(workshop.release("Q2_K", "Q5_K_M"))
     assert "m-Q2_K.gguf" not in weights(hub)
     publish(release, "--reinstate")
     assert weights(hub) == ["m-Q2_K.gguf", "m-Q4_K_M.gguf", "m-Q5_K_M.gguf"]
+
+
+def test_a_withdrawal_spares_an_edited_licence_and_keeps_a_deleted_baseline_as_the_yardstick(workshop, hub):
+    publish(workshop.release("BF16", "Q2_K", "Q4_K_M"))
+    files = {name: data for name, data in hub.files(GGUF).items() if name != "m-BF16.gguf"}
+    hub.push(GGUF, files | {"LICENSE": b"More terms.", "m-Q2_K.gguf": b"patched"})
+    assert command("withdraw", GGUF, "Q2_K").status == 0
+    assert (hub.files(GGUF)["LICENSE"], weights(hub), "| BF16 |" in card(hub)) == (
+        b"More terms.",
+        ["m-Q4_K_M.gguf"],
+        True,
+    )
+
+
+def test_the_card_of_an_earlier_release_can_be_corrected(workshop, hub, tmp_path):
+    first = workshop.release("Q2_K")
+    publish(first), publish(workshop.release("Q4_K_M"))
+    (tmp_path / "card.yaml").write_text("publish: {card_text: Corrected.}")
+    assert (statuses(publish(first, "--recipe", tmp_path / "card.yaml")), "Corrected." in card(hub)) == (
+        ["committed"],
+        True,
+    )
+
+
+def test_a_namesake_replaces_no_other_models_quants_by_accident(workshop, hub):
+    publish(workshop.release("Q2_K"))
+    hub.push("other/m", checkpoint_files(step=2))
+    assert "holds quants of org/m" in publish(workshop.release("Q4_K_M", source="other/m")).stderr
+    assert publish(workshop.release("Q4_K_M", source="other/m", publish={"repos": {"GGUF": "m-GGUF"}})).status == 0
 
 
 def test_a_withdrawn_checkpoint_leaves_its_card(workshop, hub):
@@ -100,9 +134,11 @@ def test_restoring_gives_the_previous_tags_files_and_keeps_the_bad_release_out(w
     bad = workshop.release("Q4_K_M", seed=1)
     publish(bad)
     sent, hub.downloads = len(hub.uploads), []
-    assert command("withdraw", GGUF, "--restore").status == 0
+    for expected in ("committed", "unchanged"):
+        assert statuses(command("withdraw", GGUF, "--restore", "--json")) == [expected]
     assert (hub.files(GGUF), len(hub.uploads), "m-Q2_K.gguf" in hub.downloads) == (before, sent, False)
-    assert (publish(bad).status, hub.files(GGUF)) == (1, before)
+    same_bytes = workshop.release("Q4_K_M", seed=1, benchmark={"repeats": 5})
+    assert (publish(bad).status, publish(same_bytes).status, hub.files(GGUF)) == (1, 1, before)
     assert (publish(bad, "--reinstate").status, weights(hub)) == (0, ["m-Q4_K_M.gguf"])
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from huggingface_hub import lfs
+from huggingface_hub import _commit_api, lfs
 
 from quantship.manifest.folders import open_release
 from quantship.store import hashes
@@ -39,12 +39,20 @@ def test_each_repo_gets_one_private_tagged_commit_and_a_second_run_changes_nothi
     assert (hub.heads, hub.uploads, json.dumps(hub.refs)) == before
 
 
-def test_no_weights_are_hashed_again(workshop, monkeypatch):
+def test_no_weights_are_hashed_or_handed_over_again(workshop, monkeypatch):
     release, read = workshop.release("Q4_K_M"), []
     sha256_file = hashes.sha256_file
     monkeypatch.setattr(hashes, "sha256_file", lambda path, *rest: read.append(path.name) or sha256_file(path, *rest))
     monkeypatch.setattr(lfs, "sha_fileobj", lambda file: pytest.fail(f"the client hashed {file}"))
-    assert publish(release).status == 0
+    upload, sent = _commit_api._upload_files, []
+
+    def counting(*, additions, **options):
+        sent.extend(addition.path_in_repo for addition in additions)
+        upload(additions=additions, **options)
+
+    # With Xet, each call reads the whole file.
+    monkeypatch.setattr(_commit_api, "_upload_files", counting)
+    assert (publish(release).status, sent.count("m-Q4_K_M.gguf")) == (0, 1)
     assert len(read) == len(set(read))
     assert not [name for name in read if name.endswith(".gguf")]
 
@@ -137,6 +145,12 @@ def test_a_recipe_that_turns_public_opens_the_repo_and_one_that_was_closed_stays
     assert (result.status, GGUF in hub.private, "is private" in result.stderr) == (0, True, True)
 
 
+def test_a_repo_whose_history_may_not_be_public_stays_closed(workshop, hub):
+    publish(workshop.release("NVFP4"))
+    result = publish(workshop.release("NVFP4", seed=1, publish={"public": True}, vllm={"waiver": "Run by hand."}))
+    assert (result.status, NVFP4 in hub.private, "stays private" in result.stderr) == (0, True, True)
+
+
 def test_a_pull_request_is_opened_once_and_tagged_when_it_is_merged(workshop, hub, monkeypatch):
     hub.push(GGUF, {})
     release = workshop.release("Q4_K_M", publish={"pull_request": True, "public": True})
@@ -146,6 +160,7 @@ def test_a_pull_request_is_opened_once_and_tagged_when_it_is_merged(workshop, hu
         assert (shipment["status"], shipment["url"]) == ("proposed", f"{hub.url}/{GGUF}/discussions/1")
     assert (hub.files(GGUF), list(hub.refs[GGUF])) == ({}, ["refs/pr/1"])
     hub.push(GGUF, hub.files(GGUF, "refs/pr/1"))
+    assert statuses(publish(workshop.release("Q2_K", publish={"pull_request": True, "public": True}))) == ["proposed"]
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     assert statuses(publish(release)) == ["unchanged"]
     assert hub.refs[GGUF][f"release-{release.manifest.release}"] == hub.heads[GGUF]

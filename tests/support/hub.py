@@ -148,6 +148,10 @@ class _Handler(BaseHTTPRequestHandler):
     def on_revision(self):
         return {"id": self.repo, "sha": self.commit_at(self.revision), "private": self.repo in self.server.private}
 
+    def on_commits(self):
+        fixed = {"id": "0" * 40, "authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
+        return [{"title": title, **fixed} for title in reversed(self.server.history[self.repo])]
+
     def on_tree(self):
         return [_entry(*item) for item in self.files.items()]
 

@@ -75,7 +75,7 @@ def test_an_answer_that_is_lost_makes_no_duplicate(client, workshop, monkeypatch
     publish(release), publish(release)
     runs = runs_of(client, release)
     assert [run.info.status for run in runs.values()] == ["FINISHED"] * 3
-    assert len(client.get_metric_history(runs["Q4_K_M"].info.run_id, "quality/kld")) == 1
+    assert len(client.get_metric_history(runs["Q4_K_M"].info.run_id, "quality/kld_nats")) == 1
     assert len(client.search_model_versions(f"name = 'acme--{call}--Q4_K_M'")) == 1
 
 

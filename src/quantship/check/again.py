@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
 from quantship.check.check import check_artifact
 from quantship.check.checker import Checker
+from quantship.corpus.text import BUILT_IN
 from quantship.errors import InputError
 from quantship.gate.report import Finding
-from quantship.manifest.model import Manifest, VariantEntry
+from quantship.manifest.model import Manifest, Provenance, VariantEntry
 from quantship.plan.request import with_canonical_limits
 from quantship.recipe.gate import Depth
 from quantship.recipe.model import Recipe
@@ -18,7 +18,7 @@ from quantship.source.source import resolve_source
 from quantship.store.store import Store
 
 # Anyone can write a manifest, so it gives figures only: no command, fork, flag or file.
-_GATE_KEYS = ("depth", "answer_tokens", "reasoning_tokens", "seed", "reference", "transformers", "limits")
+_GATE_KEYS = ("depth", "answer_tokens", "reasoning_tokens", "seed", "reference", "transformers")
 
 
 def gate_again(
@@ -29,7 +29,11 @@ def gate_again(
         message = "The source was a local folder, so nothing is compared with it. Give it with --source."
         yield Finding(check="source", severity="warning", message=message)
     for entry in manifest.released:
-        recipe = own or _recipe_of(manifest.provenance(entry.release).recipe)
+        made = manifest.provenance(entry.release)
+        recipe = own or _recipe_of(made)
+        if not own and made.evaluation.origin != BUILT_IN:
+            message = f"{entry.name} was scored on {made.evaluation.origin}; now the built-in text and limits are used."
+            yield Finding(check="evaluation", severity="warning", message=f"{message} Give --recipe for its own.")
         gate = with_canonical_limits(recipe.gate).model_copy(update={"depth": depth or recipe.gate.depth})
         resolved = resolve_source(source, recipe.source) if source else None
         checker = Checker(store, recipe.model_copy(update={"gate": gate}), resolved)
@@ -40,10 +44,11 @@ def gate_again(
         yield Finding(check="gate", severity="info", message=message)
 
 
-def _recipe_of(published: dict[str, Any]) -> Recipe:
-    gate, evaluation = published.get("gate") or {}, published.get("evaluation") or {}
+def _recipe_of(made: Provenance) -> Recipe:
+    gate, evaluation = made.recipe.get("gate") or {}, made.recipe.get("evaluation") or {}
+    limits = ("limits", "limits_by_variant") if made.evaluation.origin == BUILT_IN else ()
     sections = {
-        "gate": {key: gate[key] for key in (*_GATE_KEYS, "limits_by_variant") if key in gate},
+        "gate": {key: gate[key] for key in (*_GATE_KEYS, *limits) if key in gate},
         "evaluation": {key: value for key, value in evaluation.items() if key == "positions"},
     }
     try:

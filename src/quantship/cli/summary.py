@@ -72,6 +72,8 @@ def print_shipments(console: Console, shipments: Sequence[Shipment]) -> None:
             continue
         holds = f"{', '.join(shipment.variants) or 'no variant'}{f', as {shipment.tag}' if shipment.tag else ''}"
         console.print(Text.assemble((f"{shipment.url} {shipment.status}: ", "bold green"), holds))
+        if shipment.removed:
+            console.print(f"Removed from it: {', '.join(shipment.removed)}", style="yellow")
 
 
 def _print_findings(console: Console, variants: Sequence[VariantEntry]) -> None:

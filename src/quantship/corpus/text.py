@@ -20,6 +20,7 @@ from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.modelopt.architecture import is_moe
 from quantship.variant.names import MODELOPT_VARIANTS
 
+BUILT_IN = "built-in"
 _CHUNK_TOKENS = 512
 _MOST_CHARACTERS_PER_TOKEN = 16
 # llama.cpp and transformers may count a little differently.
@@ -106,7 +107,7 @@ def _gather(store: Store, settings: TextSettings, part: Part, tokens: int) -> Do
         dataset = open_dataset(settings.dataset, part)
         origin, documents = (f"{dataset.repo.id}@{dataset.repo.commit}", dataset.documents(store, settings.column))
     else:
-        return Documents("built-in", tuple(built_in_documents(part)))
+        return Documents(BUILT_IN, tuple(built_in_documents(part)))
     items = take_characters(documents, max(tokens, 2 * _CHUNK_TOKENS) * _MOST_CHARACTERS_PER_TOKEN)
     if not items:
         raise InputError(f"The {part} text {origin} is empty.", "Give a file that holds text.")

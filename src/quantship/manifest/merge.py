@@ -3,7 +3,7 @@
 Every variant and run in the result names the release that made it. The files that are rendered are left out.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from quantship.gate.report import Finding, errors_in
 from quantship.manifest.model import FileEntry, Manifest, Provenance, RunEntry, VariantEntry
@@ -30,9 +30,9 @@ def holds(published: Manifest, release: Manifest, *, reinstate: bool = False) ->
             return False
         return set(entry.waivers) <= set(old.waivers) if old.released else bool(old.withdrawn) and not reinstate
 
-    is_current = release.release == published.release
-    is_known = published.recipe == release.recipe if is_current else release.release in published.earlier
-    return is_known and all(is_there(entry) for entry in release.variants if entry.released)
+    is_known = release.release in (published.release, *published.earlier)
+    is_alike = is_known and published.provenance(release.release).recipe == release.recipe
+    return is_alike and all(is_there(entry) for entry in release.variants if entry.released)
 
 
 def merge(release: Manifest, published: Manifest | None, *, reinstate: bool = False) -> Manifest:
@@ -47,8 +47,23 @@ def merge(release: Manifest, published: Manifest | None, *, reinstate: bool = Fa
 
 
 def withdraw(published: Manifest, names: Sequence[str], reason: str) -> Manifest:
-    old, gone = _stamped(published), {**_UNRELEASED, "withdrawn": reason}
-    return _with_variants([old], [e.model_copy(update=gone) if e.name in names else e for e in old.variants])
+    old = _stamped(published)
+    return _with_variants([old], [as_withdrawn(e, reason) if e.name in names else e for e in old.variants])
+
+
+def as_withdrawn(entry: VariantEntry, reason: str) -> VariantEntry:
+    return entry.model_copy(update={**_UNRELEASED, "withdrawn": reason})
+
+
+def what_is_left(published: Manifest, is_there: Callable[[FileEntry], bool], but: Collection[str] = ()) -> Manifest:
+    """What someone has deleted or replaced cannot stay on the card. The baseline stays as the yardstick."""
+
+    def is_whole(entry: VariantEntry) -> bool:
+        return not entry.released or entry.name in but or all(map(is_there, entry.files))
+
+    baseline, *others = published.variants
+    variants = (baseline if is_whole(baseline) else baseline.model_copy(update=_UNRELEASED), *filter(is_whole, others))
+    return published.model_copy(update={"variants": variants, "files": tuple(filter(is_there, published.files))})
 
 
 def combine(manifests: Sequence[Manifest]) -> Manifest:
@@ -76,7 +91,10 @@ def _joined(new: VariantEntry, old: VariantEntry | None, reinstate: bool) -> Var
         return old if not new.released and (old.released or old.withdrawn) else new
     if old.withdrawn and not (reinstate and new.released):
         return old
-    if new.released or not old.released or _refutes(new, old):
+    if old.released and not new.released and _refutes(new, old):
+        reason = f"It was published, and failed the gate later. {errors_in(new.findings)[0].message}"
+        return _with_runs_of(old, new).model_copy(update={"withdrawn": reason})
+    if new.released or not old.released:
         return _with_runs_of(old, new)
     return _with_runs_of(new, old)
 
@@ -84,7 +102,8 @@ def _joined(new: VariantEntry, old: VariantEntry | None, reinstate: bool) -> Var
 def _refutes(new: VariantEntry, old: VariantEntry) -> bool:
     """Whether the very file that is published now fails where it had passed, or has faults that nobody waived."""
     unwaived = {error.check for error in errors_in(new.findings)} - {waiver.check for waiver in old.waivers}
-    is_elsewhere = bool(new.runs) and not {run.target for run in new.runs} & {run.target for run in old.runs}
+    shipped_for = {run.target for run in old.runs if run.verdict == "pass" or run.release == old.release}
+    is_elsewhere = bool(new.runs) and shipped_for.isdisjoint(run.target for run in new.runs)
     return new.status == "rejected" and bool(unwaived) and not is_elsewhere
 
 
@@ -168,7 +187,6 @@ def _transcripts(manifests: Sequence[Manifest], variants: Sequence[VariantEntry]
 def _imatrix(manifests: Sequence[Manifest], released: Sequence[VariantEntry]) -> list[FileEntry]:
     """The newest that a released file was made with."""
     homes = [_home_of(manifests, entry.release) for entry in released if uses_imatrix(entry.name)]
-    users = [manifest for manifest in manifests if any(manifest is home for home in homes)]
-    return [file for manifest in users for file in (*manifest.files, *manifest.held_back) if file.path == IMATRIX_NAME][
-        :1
-    ]
+    users = (manifest for manifest in manifests if any(manifest is home for home in homes))
+    files = (file for manifest in users for file in (*manifest.files, *manifest.held_back))
+    return [file for file in files if file.path == IMATRIX_NAME][:1]

@@ -1,16 +1,17 @@
 """Where a release is to go, and the proof that it can, before any work is done."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from huggingface_hub import HfApi, ModelCard, get_token
 from huggingface_hub import errors as hub_errors
 
 from quantship import progress
-from quantship.card.card import front_matter, hub_metadata
+from quantship.card.card import front_matter, hub_metadata, settings_of
 from quantship.errors import InputError
+from quantship.manifest.model import Manifest
 from quantship.plan.request import Request
-from quantship.publish.remote import read_remote
+from quantship.publish.remote import Remote, has_tag, read_remote
 from quantship.publish.retry import refused_card, retrying
 from quantship.recipe.publish import PublishSettings, RepoKind, is_hub_name
 from quantship.source.card import SourceCard
@@ -64,7 +65,7 @@ def check_access(settings: PublishSettings, repos: Iterable[str], source: str | 
         for repo in repos:
             if repo.lower() in (str(source).lower(), str(settings.base_model).lower()):
                 raise InputError(f"{repo} is the source itself.", "Give publish.repos another name.")
-            _check_repo(settings, repo)
+            _check_repo(settings, repo, source)
 
 
 def require_visibility(settings: PublishSettings, repo: str, is_private: bool) -> None:
@@ -75,7 +76,29 @@ def require_visibility(settings: PublishSettings, repo: str, is_private: bool) -
         )
 
 
-def _check_repo(settings: PublishSettings, repo: str) -> None:
+def make_public(remote: Remote, *, is_changed: bool) -> None:
+    """Only where the recipe has just changed its mind. A repo that someone has closed stays closed."""
+    repo, history = remote.repo.id, list(_history(remote)) if is_changed else []
+    cleared = {entry.files for manifest in history for entry in manifest.released if entry.clearance == "public"}
+    if len(history) < 2 or settings_of(history[1]).public:
+        progress.note(f"{repo} is private, though the recipe says public. Open it in its settings on the Hub.")
+    elif any(entry.files not in cleared for manifest in history for entry in manifest.released):
+        progress.note(f"{repo} stays private: its history holds files that may not be public. Use another repo.")
+    else:
+        HfApi().update_repo_settings(repo, private=False)
+
+
+def _history(remote: Remote) -> Iterator[Manifest]:
+    manifest, seen = remote.manifest, set[str | None]([None])
+    while manifest:
+        yield manifest
+        tag = manifest.publication.previous_tag if manifest.publication else None
+        is_there = tag not in seen and has_tag(remote.repo.id, str(tag))
+        seen.add(tag)
+        manifest = read_remote(remote.repo.id, tag).manifest if is_there else None
+
+
+def _check_repo(settings: PublishSettings, repo: str, source: str | None) -> None:
     api = HfApi()
 
     def attempt() -> None:
@@ -91,7 +114,11 @@ def _check_repo(settings: PublishSettings, repo: str) -> None:
         # Whoever can read a repo can open a pull request.
         api.auth_check(repo, write=not settings.pull_request)
         require_visibility(settings, repo, remote.is_private)
-        remote.manifest  # noqa: B018 - one that cannot be read should not show only after the build
+        theirs = remote.manifest.source.repo if remote.manifest else None
+        is_named = bool({repo, repo.partition("/")[2]} & set(settings.repos.values()))
+        if source and theirs and source.lower() != theirs.lower() and not is_named:
+            next_step = "Name a repo in the recipe's publish.repos: another one, or this one to replace what it holds."
+            raise InputError(f"{repo} holds quants of {theirs}, not of {source}.", next_step)
 
     retrying(repo, attempt)
 

@@ -1,10 +1,12 @@
 """One commit that takes a repo to a manifest, and the check and the tag that follow it."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HfHubHTTPError
 
 from quantship import progress
 from quantship.card.card import documents
@@ -35,34 +37,32 @@ def as_successor(remote: Remote, manifest: Manifest) -> Manifest:
     return manifest.model_copy(update={"publication": publication})
 
 
-def rendered(home: Path, manifest: Manifest, further: Mapping[str, bytes]) -> tuple[Manifest, dict[str, bytes]]:
+def rendered(home: Path, manifest: Manifest, further: Mapping[str, bytes]) -> tuple[Manifest, list[CommitOperationAdd]]:
     """The manifest as it is published, and the files that are made from it, itself among them."""
     written = {**further, **documents(home, manifest)}
     manifest = with_files(manifest, written)
-    return manifest, written | {MANIFEST_NAME: manifest.as_bytes()}
+    return manifest, [CommitOperationAdd(*file) for file in (*written.items(), (MANIFEST_NAME, manifest.as_bytes()))]
 
 
 def commit(
-    remote: Remote, manifest: Manifest, contents: Mapping[str, Path | bytes], message: str, *, propose: bool = False
+    remote: Remote, manifest: Manifest, additions: Iterable[CommitOperationAdd], message: str, *, propose: bool = False
 ) -> CommitInfo:
-    """It fails if the repo has moved on. `contents` need not have the files that are there already."""
-    operations: list[CommitOperationAdd | CommitOperationDelete] = [*removals(remote, manifest)]
-    listed = {file.path: file for file in manifest.files}
-    for path, content in contents.items():
-        there = remote.repo.files.get(path)
-        if isinstance(content, bytes):
-            operations.append(CommitOperationAdd(path, content))
-        elif not (there and there.is_large and there.checksum == listed[path].sha256):
-            operations.append(addition(listed[path], content))
+    """It fails if the repo has moved on. The client leaves out additions that are there already."""
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [*removals(remote, manifest), *additions]
     return HfApi().create_commit(
         remote.repo.id, operations, commit_message=message, parent_commit=remote.repo.commit, create_pr=propose
     )
 
 
 def removals(remote: Remote, manifest: Manifest) -> list[CommitOperationDelete]:
-    earlier = {file.path for file in remote.manifest.files} if remote.manifest else set()
-    gone = (earlier | set(_other_forms(remote, manifest))) - {file.path for file in manifest.files}
-    return [CommitOperationDelete(path, is_folder=False) for path in sorted(gone & remote.repo.files.keys())]
+    """A file that someone has changed is theirs, unless it is of a variant that is being withdrawn."""
+    listed, before = {file.path for file in manifest.files}, remote.manifest
+    withdrawn = {entry.name for entry in manifest.variants if entry.withdrawn}
+    gone = set(_other_forms(remote, manifest))
+    if before:
+        gone |= {file.path for file in before.files if file.path not in listed and remote.has(file)}
+        gone |= {file.path for entry in before.released if entry.name in withdrawn for file in entry.files}
+    return [CommitOperationDelete(path, is_folder=False) for path in sorted(gone & remote.repo.files.keys() - listed)]
 
 
 def damage(remote: Remote) -> list[Finding]:
@@ -71,8 +71,8 @@ def damage(remote: Remote) -> list[Finding]:
     return [error for error in errors_in(verify_remote(remote, remote.manifest)) if error.check != "unlisted"]
 
 
-def finish(remote: Remote, *, is_changed: bool, pull_request: str | None = None) -> Shipment:
-    """Checks what the Hub holds, and only then tags it."""
+def finish(remote: Remote, before: Remote | None, pull_request: str | None = None) -> Shipment:
+    """Checks what the Hub holds, and only then tags it. `before` is None where this run has committed nothing."""
     repo, manifest = remote.repo, remote.manifest
     errors = [error.message for error in damage(remote)] if manifest else [f"{MANIFEST_NAME} is missing."]
     if errors or manifest is None:
@@ -81,18 +81,19 @@ def finish(remote: Remote, *, is_changed: bool, pull_request: str | None = None)
             "Check the repo's .gitignore, and run the same command again to mend it.",
             "\n".join(errors),
         )
-    for finding in (finding for finding in errors_in(verify_remote(remote, manifest)) if is_changed):
+    for finding in (finding for finding in errors_in(verify_remote(remote, manifest)) if before):
         progress.note(f"In {repo.id}: {finding.message}")
-    tag = manifest.publication.tag if manifest.publication and not pull_request else None
-    if tag and not has_tag(repo.id, tag):
-        HfApi().create_tag(repo.id, tag=tag, revision=repo.commit, exist_ok=True)
+    tag = _tagged(remote, manifest.publication.tag) if manifest.publication and not pull_request else None
+    names = tuple(entry.name for entry in manifest.released)
+    earlier = before.manifest.released if before and before.manifest else []
     return Shipment(
         repo=repo.id,
-        status="proposed" if pull_request else "committed" if is_changed else "unchanged",
+        status="proposed" if pull_request else "committed" if before else "unchanged",
         url=pull_request or url_of(repo.id),
         commit=repo.commit,
         tag=tag,
-        variants=tuple(entry.name for entry in manifest.released),
+        variants=names,
+        removed=tuple(entry.name for entry in earlier if entry.name not in names),
         manifest=manifest,
     )
 
@@ -101,11 +102,21 @@ def _previous_tag(remote: Remote) -> str | None:
     """A merged pull request has none yet, nor has a commit whose run broke off."""
     if not (publication := remote.manifest.publication if remote.manifest else None):
         return None
-    if not has_tag(remote.repo.id, publication.tag):
-        if damage(remote):
-            return publication.previous_tag
-        HfApi().create_tag(remote.repo.id, tag=publication.tag, revision=remote.repo.commit, exist_ok=True)
-    return publication.tag
+    is_sound = has_tag(remote.repo.id, publication.tag) or not damage(remote)
+    return (_tagged(remote, publication.tag) if is_sound else None) or publication.previous_tag
+
+
+def _tagged(remote: Remote, tag: str) -> str | None:
+    try:
+        if not has_tag(remote.repo.id, tag):
+            HfApi().create_tag(remote.repo.id, tag=tag, revision=remote.repo.commit, exist_ok=True)
+    except HfHubHTTPError as error:
+        if error.response.status_code != HTTPStatus.FORBIDDEN:
+            raise
+        # Whoever proposed it may have no right to write.
+        progress.note(f"{remote.repo.id} lacks the tag {tag}, which your token may not create.")
+        return None
+    return tag
 
 
 def _other_forms(remote: Remote, manifest: Manifest) -> Iterator[str]:

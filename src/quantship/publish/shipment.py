@@ -16,6 +16,7 @@ class Shipment(Frozen):
     tag: str | None = None
     variants: tuple[str, ...] = ()
     """Those that the repo holds, or would with the pull request."""
+    removed: tuple[str, ...] = ()
     reason: str | None = None
     """Why it was held back."""
     manifest: Manifest | None = Field(default=None, exclude=True)

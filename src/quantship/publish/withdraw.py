@@ -1,6 +1,6 @@
 """Takes variants off a repo, or takes the repo back to an earlier tag. Either is one more commit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,8 +9,9 @@ from huggingface_hub.utils import disable_progress_bars
 
 from quantship import progress
 from quantship.errors import InputError, did_you_mean
+from quantship.files import sha256_json
 from quantship.manifest import merge
-from quantship.manifest.model import MANIFEST_NAME, Manifest
+from quantship.manifest.model import MANIFEST_NAME, Manifest, VariantEntry
 from quantship.publish.commit import as_successor, commit, damage, finish, removals, rendered
 from quantship.publish.remote import Remote, has_tag, read_remote
 from quantship.publish.retry import retrying
@@ -19,10 +20,12 @@ from quantship.recipe.publish import is_hub_name
 from quantship.source.hub import LOG_IN
 from quantship.variant.names import canonical_name
 
+_RESTORE = "Restore "
 
-def rolled_back_tag(manifest: Manifest) -> str:
-    """It keeps a scheduled build from publishing the same release again."""
-    return f"withdrawn-{manifest.release}"
+
+def withdrawn_tag(entry: VariantEntry) -> str:
+    """It keeps a scheduled build from publishing the same bytes again, whatever becomes of the manifest."""
+    return f"withdrawn-{sha256_json([file.sha256 for file in entry.files])[:12]}"
 
 
 def withdraw(home: Path, repo: str, variants: Sequence[str], reason: str) -> Shipment:
@@ -36,14 +39,14 @@ def withdraw(home: Path, repo: str, variants: Sequence[str], reason: str) -> Shi
     def attempt() -> Shipment:
         remote = read_remote(repo)
         current = _manifest_of(remote)
-        if there := [entry.name for entry in current.released if entry.name in names]:
-            # A withdrawal must go through even where someone has changed another file.
-            intact = [e for e in current.variants if e.name in there or not e.released or all(map(remote.has, e.files))]
-            files = tuple(filter(remote.has, current.files))
-            rest = merge.withdraw(current.model_copy(update={"variants": tuple(intact), "files": files}), there, reason)
+        if there := [entry for entry in current.released if entry.name in names]:
+            _mark(remote, there)
+            pulled = [entry.name for entry in there]
+            # A withdrawal must go through even where someone has changed a file.
+            rest = merge.withdraw(merge.what_is_left(current, remote.has, but=pulled), pulled, reason)
             manifest, written = rendered(home, as_successor(remote, rest), {})
-            remote = read_remote(repo, commit(remote, manifest, written, f"Withdraw {', '.join(there)}").oid)
-        return finish(remote, is_changed=remote.repo.commit != before.repo.commit)
+            remote = read_remote(repo, commit(remote, manifest, written, f"Withdraw {', '.join(pulled)}").oid)
+        return finish(remote, before if remote.repo.commit != before.repo.commit else None)
 
     with progress.activity(f"withdraw from {repo}"), disable_progress_bars():
         return retrying(repo, attempt)
@@ -51,6 +54,9 @@ def withdraw(home: Path, repo: str, variants: Sequence[str], reason: str) -> Shi
 
 def restore(repo: str, tag: str | None, reason: str | None) -> Shipment:
     before, published = _open(repo)
+    if tag is None and published.publication and retrying(repo, partial(_is_restored, repo)):
+        progress.note("It has just been restored. To go further back, give --tag.")
+        tag = published.publication.tag
     tag = tag or (published.publication.previous_tag if published.publication else None)
     if tag is None:
         raise InputError(f"{repo} has no earlier release to restore.", "Withdraw its variants by name instead.")
@@ -65,9 +71,8 @@ def restore(repo: str, tag: str | None, reason: str | None) -> Shipment:
 
     def attempt() -> Shipment:
         api, remote = HfApi(), read_remote(repo)
-        current = _manifest_of(remote)
-        if current.release not in (wanted.release, *wanted.earlier):
-            api.create_tag(repo, tag=rolled_back_tag(current), revision=remote.repo.commit, exist_ok=True)
+        kept = {entry.files for entry in wanted.released}
+        _mark(remote, [entry for entry in _manifest_of(remote).released if entry.files not in kept])
         paths = (*(file.path for file in wanted.files), MANIFEST_NAME)
         changed = (path for path in paths if remote.repo.files.get(path) != earlier.repo.files[path])
         copies = [CommitOperationCopy(path, path, src_revision=earlier.repo.commit) for path in changed]
@@ -75,15 +80,24 @@ def restore(repo: str, tag: str | None, reason: str | None) -> Shipment:
             made = api.create_commit(
                 repo,
                 [*removals(remote, wanted), *copies],
-                commit_message=f"Restore {tag}",
+                commit_message=f"{_RESTORE}{tag}",
                 commit_description=reason,
                 parent_commit=remote.repo.commit,
             )
             remote = read_remote(repo, made.oid)
-        return finish(remote, is_changed=remote.repo.commit != before.repo.commit)
+        return finish(remote, before if remote.repo.commit != before.repo.commit else None)
 
     with progress.activity(f"restore {tag} in {repo}"):
         return retrying(repo, attempt)
+
+
+def _mark(remote: Remote, entries: Iterable[VariantEntry]) -> None:
+    for entry in entries:
+        HfApi().create_tag(remote.repo.id, tag=withdrawn_tag(entry), revision=remote.repo.commit, exist_ok=True)
+
+
+def _is_restored(repo: str) -> bool:
+    return HfApi().list_repo_commits(repo)[0].title.startswith(_RESTORE)
 
 
 def _open(repo: str) -> tuple[Remote, Manifest]:

@@ -105,7 +105,8 @@ def _metrics(baseline: VariantEntry, variant: VariantEntry, run: RunEntry | None
     if fidelity := result.fidelity:
         # An estimate from the top tokens must not share a chart with the full figure.
         kld = "top_k_kld" if fidelity.method == "top-k estimate" else "kld"
-        metrics |= {f"quality/{name.replace('kld', kld)}": value for name, value in fidelity if name != "method"}
+        for name, value in fidelity.model_dump(exclude={"method"}).items():
+            metrics[f"quality/{name.replace('kld', kld)}{'_nats' if 'kld' in name else ''}"] = value
     if speed := result.speed:
         yardstick = _yardstick(baseline, run).speed
         for phase in ("decode", "prefill"):
@@ -132,4 +133,4 @@ def _ladder(manifest: Manifest) -> Iterator[Point]:
     for variant in manifest.variants[1:]:
         fidelity = fidelity_of(variant)
         if fidelity and fidelity.method != "top-k estimate" and variant.size_bytes:
-            yield "quality/by_megabytes/kld", fidelity.kld, round(variant.size_bytes / 1e6)
+            yield "quality/by_megabytes/kld_nats", fidelity.kld, round(variant.size_bytes / 1e6)

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 _KEY = "variants"
 _COLUMNS = (
-    "metrics.`quality/kld`",
+    "metrics.`quality/kld_nats`",
     "metrics.`size/gigabytes`",
     "metrics.`speed/decode_tokens_per_s`",
     "tags.`verdict`",

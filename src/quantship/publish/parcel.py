@@ -1,0 +1,188 @@
+"""One folder of a release on its way to one repo."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi
+
+from quantship import progress
+from quantship.errors import InputError
+from quantship.manifest.folders import Folder
+from quantship.manifest.merge import as_withdrawn, holds, merge, what_is_left
+from quantship.manifest.model import FileEntry, Manifest, VariantEntry
+from quantship.manifest.names import SERVE_RECIPE_NAME
+from quantship.publish.access import make_public, require_visibility
+from quantship.publish.commit import addition, as_successor, commit, damage, finish, rendered
+from quantship.publish.remote import Remote, has_tag, read_remote
+from quantship.publish.retry import retrying
+from quantship.publish.serve_recipe import serve_recipe
+from quantship.publish.shipment import Shipment
+from quantship.publish.verify import may_ship
+from quantship.publish.withdraw import withdrawn_tag
+from quantship.recipe.publish import PublishSettings
+from quantship.store.hashes import hash_user_files
+from quantship.store.step import StoredFile
+from quantship.variant.modelopt.export import Export
+
+_SMALL_BYTES = 1 << 20
+_WITHDRAWN = "The same file was withdrawn before."
+_NO_CLEARANCE = "It may not be public: it needs a pass in vLLM or vllm.waiver, and logits that were scored."
+
+
+@dataclass
+class Parcel:
+    home: Path
+    folder: Folder
+    repo: str
+    settings: PublishSettings
+    reinstate: bool
+    before: Remote | None = None
+    """The repo as it was before our last attempt to commit."""
+    sent: dict[FileEntry, CommitOperationAdd] = field(default_factory=dict)
+    """Xet would read a file again for a new operation."""
+
+    def __post_init__(self) -> None:
+        variants = tuple(map(self._cleared, self.folder.manifest.variants))
+        self.folder = replace(self.folder, manifest=self.folder.manifest.model_copy(update={"variants": variants}))
+
+    @property
+    def release(self) -> Manifest:
+        return self.folder.manifest
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.release.released)
+
+    def obstacles(self) -> list[str]:
+        asked = self.release.recipe.get("variants") or ()
+        entries = (e for e in self.release.variants if e is not self.release.variants[0] or e.name in asked)
+        return [
+            f"{entry.name} may not be public" if entry.withdrawn else f"{entry.name} is {entry.status}"
+            for entry in entries
+            if not entry.released and (entry.verdict == "fail" or entry.withdrawn)
+        ]
+
+    def require_gated_bytes(self) -> None:
+        files = merge(self.release, None).files
+        paths = [self.folder.file(file.path) for file in files]
+        for file, path, sha256 in zip(files, paths, hash_user_files(self.home, paths, "check the files"), strict=True):
+            if sha256 != file.sha256:
+                raise InputError(
+                    f"{path} is not the file that the manifest lists, so nothing was published.",
+                    "Copy it again, or run the release again.",
+                )
+
+    def send_large_files(self) -> None:
+        """They are no part of the repo until a commit names them."""
+        remote = retrying(self.repo, partial(read_remote, self.repo))
+        merged = retrying(self.repo, lambda: self._merged(remote, self._not_withdrawn(remote)))
+        there = {file.checksum for file in remote.repo.files.values()}
+        large = [file for file in self._own(merged) if file.size_bytes > _SMALL_BYTES and file.sha256 not in there]
+        if not large:
+            return
+        with progress.activity(f"upload to {self.repo}") as activity:
+            activity.total = sum(file.size_bytes for file in large)
+            for file in large:
+                activity.detail = file.path
+                retrying(self.repo, partial(self._send, file))
+                activity.advance(file.size_bytes)
+
+    def deliver(self) -> Shipment:
+        with progress.activity(f"commit to {self.repo}"):
+            shipment = retrying(self.repo, self._deliver)
+        for entry in shipment.manifest.variants if shipment.manifest else ():
+            if entry.withdrawn and entry.name in {own.name for own in self.release.released}:
+                progress.note(f"{entry.name} was withdrawn, and stays so. `quantship publish --reinstate` ends that.")
+        return shipment
+
+    def hold_back(self) -> Shipment:
+        reason = f"Nothing in it can ship: {'; '.join(self.obstacles()) or 'it has no variant'}."
+        rejected = {entry.files for entry in self.release.variants if entry.status == "rejected"}
+        with suppress(InputError):  # there may be no such repo
+            published = retrying(self.repo, lambda: read_remote(self.repo).manifest)
+            for entry in (
+                e for e in (published.released if published else ()) if e.files in rejected and not e.waivers
+            ):
+                reason += f" The same {entry.name} is on the Hub: quantship withdraw {self.repo} {entry.name}"
+        return Shipment(repo=self.repo, status="held back", reason=reason)
+
+    def _cleared(self, entry: VariantEntry) -> VariantEntry:
+        if entry.released and not may_ship(entry):
+            raise InputError(
+                f"The manifest in {self.folder.path} releases {entry.name} with neither a pass nor a waiver.",
+                "Run the release again.",
+            )
+        if entry.released and self.settings.public and entry.clearance == "private":
+            return entry.model_copy(update={"released": False, "path": None, "withdrawn": _NO_CLEARANCE})
+        return entry
+
+    def _send(self, file: FileEntry) -> None:
+        operation = addition(file, self.folder.file(file.path))
+        HfApi().preupload_lfs_files(self.repo, [operation], create_pr=self.settings.pull_request, free_memory=False)
+        self.sent[file] = operation
+
+    def _own(self, merged: Manifest) -> list[FileEntry]:
+        release = self.release
+        at_hand = {*release.files, *release.held_back, *(file for entry in release.variants for file in entry.files)}
+        return [file for file in merged.files if file in at_hand and self.folder.file(file.path).is_file()]
+
+    def _merged(self, remote: Remote, release: Manifest) -> Manifest:
+        published = what_is_left(remote.manifest, remote.has) if remote.manifest else None
+        return merge(release, published, reinstate=self.reinstate)
+
+    def _not_withdrawn(self, remote: Remote) -> Manifest:
+        there = {entry.files for entry in remote.manifest.released} if remote.manifest else set()
+
+        def judged(entry: VariantEntry) -> VariantEntry:
+            is_new = entry.released and entry.files not in there and not self.reinstate
+            return as_withdrawn(entry, _WITHDRAWN) if is_new and has_tag(self.repo, withdrawn_tag(entry)) else entry
+
+        return self.release.model_copy(update={"variants": tuple(map(judged, self.release.variants))})
+
+    def _is_in(self, remote: Remote) -> bool:
+        published = remote.manifest
+        return published is not None and holds(published, self.release, reinstate=self.reinstate) and not damage(remote)
+
+    def _deliver(self) -> Shipment:
+        remote, propose = read_remote(self.repo), self.settings.pull_request
+        require_visibility(self.settings, self.repo, remote.is_private)
+        if self._is_in(remote):
+            return self._finish(remote)
+        if not (release := self._not_withdrawn(remote)).released:
+            reason = "These files were withdrawn from it. `quantship publish --reinstate` brings them back."
+            return Shipment(repo=self.repo, status="held back", reason=reason)
+        message = f"Release {self.release.release}: {', '.join(entry.name for entry in self.release.released)}"
+        if propose and (proposed := self._proposed(message, remote)):
+            return proposed
+        merged = as_successor(remote, self._merged(remote, release))
+        if barred := [entry.name for entry in merged.released if self.settings.public and entry.clearance == "private"]:
+            raise InputError(f"{self.repo} holds {', '.join(barred)}, which may not be public.", "Withdraw it first.")
+        manifest, written = rendered(self.home, merged, self._serve_recipe(merged))
+        own = [self.sent.get(file) or addition(file, self.folder.file(file.path)) for file in self._own(merged)]
+        self.before = remote
+        made = commit(remote, manifest, [*own, *written], message, propose=propose)
+        self.sent.clear()  # an operation can be committed once
+        return self._finish(read_remote(self.repo, made.oid), made.pr_url)
+
+    def _finish(self, remote: Remote, pull_request: str | None = None) -> Shipment:
+        shipment = finish(remote, self.before, pull_request)
+        if self.settings.public and remote.is_private and not pull_request:
+            make_public(remote, is_changed=self.before is not None)
+        return shipment
+
+    def _proposed(self, title: str, main: Remote) -> Shipment | None:
+        requests = HfApi().get_repo_discussions(self.repo, discussion_type="pull_request", discussion_status="open")
+        for request in (request for request in requests if request.title == title):
+            remote = read_remote(self.repo, request.git_reference)
+            if self._is_in(remote) and remote.repo.commit != main.repo.commit:
+                return self._finish(remote, request.url)
+        return None
+
+    def _serve_recipe(self, merged: Manifest) -> dict[str, bytes]:
+        for entry in (entry for entry in merged.released if merged.kind != "GGUF"):
+            files = {f.path: StoredFile(self.folder.file(f.path), f.size_bytes, f.sha256) for f in entry.files}
+            export = Export(merged.source.name, entry.name, files["config.json"].path.parent, files)
+            return {SERVE_RECIPE_NAME: serve_recipe(merged, export, entry).encode()}
+        return {}
