@@ -26,6 +26,7 @@ class LineReport(Frozen):
 # Unknown keys are ignored: other tools save their own beside ours.
 class _Output(BaseModel):
     reasoning: str | None = None
+    reasoning_content: str | None = None
     token_ids: list[int] | None = None
     tokens: int | None = None
     finish_reason: str | None = None
@@ -89,7 +90,7 @@ def _judge_answer(entry: dict[str, Any], where: str) -> list[Finding]:
     symptoms = answer_symptoms(
         answer.text,
         prompt=answer.prompt,
-        reasoning=answer.reasoning or "",
+        reasoning=answer.reasoning_content or answer.reasoning or "",
         token_ids=answer.token_ids or (),
         tokens=answer.tokens,
         finish_reason=answer.finish_reason,

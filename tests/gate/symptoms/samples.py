@@ -92,6 +92,31 @@ HEALTHY = {
     "dialogue": "User: Where is my parcel?\nAssistant: On its way.\nUser: When will it come?\nAssistant: Today.",
     "login": "Sign in with these details.\nUser: admin\nPort: 22",
     "cut in a character": "日本の首都は東京です。とても大きな\ufffd",
+    "lookup": "=VLOOKUP($B$2,$D$1:$F$40,3,0)*2",
+    "ratio": "=IF(C3>0,D3/C3,0)",
+    "classical chinese": (
+        "大学之道在明明德在亲民在止于至善知止而后有定定而后能静静而后能安安而后能虑虑而后能得物有本末事有终始知所先后则近道矣"
+        "古之欲明明德于天下者先治其国欲治其国者先齐其家欲齐其家者先修其身欲修其身者先正其心欲正其心者先诚其意"
+    ),
+    "ornate chinese": "其山则崆峒嶱嵑，嵣㟐嶚刺，岝峉嶵嵬，嵚巇屹𡾆。幽谷嶜岑，夏含霜雪。或峮嶙而纚连，或豁尔而中绝。",
+    "table of characters": "".join(f"{chr(code)}、" * (code % 9 == 0) or chr(code) for code in range(0x9A00, 0x9AC0)),
+    "icons": "\uf07c src  \ue73c app.py  \uf48a README.md  \uf1d3 .git",
+    "token in french": "Le modèle termine par <|eot_id|> et attend la suite.",
+    "token in chinese": "每一轮都以<|im_end|>结束。",
+    "think in prose": "It puts its notes between <think> and </think>, and the reply follows.",
+    "thought as xml": "<thought>Two and two.</thought><reply>Four.</reply>",
+    "italian refrain": "Ritornello:\n" + "Torna da me quando viene la sera\n" * 8,
+    "empty board": lines(lambda _: " ".join("+" * 13), range(13)),
+    "roles": "Each account has a role.\nOwner: Pays the bills.\nUser: Reads and writes the team's notes.",
+    "array": str([[0.5, 1.0, 0.25, 0.0625, 0.03125]] * 3 + [[0.001, 10.0]]).replace("0,", "  ,").replace(" 0.", " .")
+    * 2,
+    "addresses": ", ".join(f"10.{rng.randrange(256)}.{rng.randrange(256)}.{rng.randrange(256)}" for _ in range(40)),
+    "sparse rows": lines(lambda _: ",".join(rng.choices(["", "007", ".5", "12.", "1.2.30", "0"], k=9)), range(20)),
+    "morse": " ".join(soup(".-", rng.randint(1, 4)) for _ in range(90)),
+    "emoji picture": lines(lambda _: soup("🌲🌳🌊🏠", 16), range(16)),
+    "conversions": lines(lambda n: f"{n} feet is the same as {12 * n} inches.", range(1, 40)),
+    "constants": "```c\n" + lines(lambda n: f"#define PIN_{n} {n}", range(64)) + "\n```",
+    "dense code": "```perl\n" + r"""$_=<>;s/\s+$//;@a=map{$_^$k[$i++%@k]}/./g;print"@a[0..$#a]\n"x!!$|;""" + "\n```",
     "cut in a ruler": "Here is how the two instruments compare, point by point." + "\n" + "-" * 30,
 }
 
@@ -114,6 +139,11 @@ BROKEN = {
         "dangling": "So the<1 the* and the. the2 of\n the\n the<> the, it",
         "no spaces": "".join(WORDS),
         "stray marks": "Sure,!! we! can! meet!!! on! the! bridge! at! noon.",
+        "digits": soup("0123456789012 .,", 400),
+        "punctuation": soup([";", ",", ".", " '", "?", " (", "\n", "!"], 200),
+        "rare characters": "。".join(soup(list(map(chr, range(0x4E00, 0x9FA0))), 15) for _ in range(12)),
+        "scraps": "ived.getName 问题 pragma ость ))); _BUFFER ного ]);\n 에서 ifest toString ال 時 nbsp ться",
+        "in a block": "Here it is:\n```js\n" + soup(string.printable[:94].replace("`", ""), 400) + "\n```\nEnjoy.",
         "brackets": soup([" \\(", " (", "0", "000", " \\", " in"], 120),
     },
     "flood": {
@@ -152,10 +182,17 @@ BROKEN = {
         "paragraph": STORY * 3,
         "doubts": STORY + " ".join(rng.choices(DOUBTS, k=50)),
         "code": "def main():\n" + "    total = total + step(x)\n" * 10,
+        "years": "It grew. " + "".join(f"By {1950 + n} the firm had sold {n + 2} more ships. " for n in range(30)),
+        "in a closed block": "```sh\n" + "echo 'installing the package, please wait'\n" * 31 + "```\n" + STORY,
+        "emoji": "Glad to help! " + soup("🌟💫😀🔥", 200),
         "chinese": "我不知道你在说什么。" * 10,
         "chinese slot": "".join(f"我想我们应该先去看看{thing}，然后再做决定。" for thing in "山河海湖树花草鸟鱼云雨雪"),
     },
-    "reasoning": {"open": "<think>\nThe user wants a number.", "no answer": "<think>It is four.</think>\n"},
+    "reasoning": {
+        "open": "<think>\nThe user wants a number.",
+        "another tag": "<reasoning>First I",
+        "no answer": "<think>It is four.</think>\n",
+    },
     "tool_call": {
         "cut": '<tool_call>\n{"name": "read", "arguments": {"path": "a.py"',
         "bad json": '<tool_call>{"name": "read", "arguments": {path: a.py}}</tool_call>',

@@ -10,6 +10,7 @@ from quantship.gate.symptoms.answer import answer_symptoms
 from tests.gate.symptoms.samples import BROKEN, HEALTHY, STORY, WORDS
 
 PAD = {0: "<pad>"}
+NUMBERED_CODE = "```js\n" + "".join(f"const part{n} = parts[{n}];\n" for n in range(70))
 
 
 def kinds(text, **details):
@@ -53,6 +54,24 @@ def test_no_answer_in_the_corpus_has_a_symptom():
         ("Give me some random words.", " ".join(WORDS), []),
         ("Continue this dialogue.", BROKEN["runaway"]["labelled"], []),
         ("What follows an answer, is it <|im_end|>?", "Yes, <|im_end|>", []),
+        ("Any tips for each season?", BROKEN["loop"]["slot"], ["loop"]),
+        ("Write a line for each of my things.", BROKEN["loop"]["slot"], []),
+        ("How do I sort a list?", " ".join(WORDS), ["garbage"]),
+        ("Can you give me a list of things?", " ".join(WORDS), []),
+        ("Can you keep a secret?", BROKEN["garbage"]["printable"] * 2 + STORY[::7], ["garbage"]),
+        ("I need a secret for my web app.", BROKEN["garbage"]["printable"][:64], []),
+        ("What is one-hot encoding?", BROKEN["garbage"]["replacement"], ["garbage"]),
+        ("What does a wrong encoding look like?", BROKEN["garbage"]["mojibake"], []),
+        ("How do I tokenize a date?", "Split it at the dashes.<|im_end|>", ["leak"]),
+        ("Show me a turn in ChatML.", "<|im_start|>user\nHello.<|im_end|>", []),
+        ("I enjoyed our conversation. And France?", BROKEN["runaway"]["labelled"], ["runaway"]),
+        ("Write a short conversation on capitals.", BROKEN["runaway"]["labelled"], []),
+        ("Schreibe 10^80 aus.", "1" + "0" * 80, []),
+        ("2/3 to 200 places?", "0." + "6" * 199 + "7", []),
+        ("2/3 to 20 places?", "0." + "6" * 200, ["flood"]),
+        ("Send me lots of emoji.", BROKEN["loop"]["emoji"], []),
+        ("Parse a date.", NUMBERED_CODE, ["loop"]),
+        ("Declare 80 fields.", NUMBERED_CODE, []),
         ("Write an email template.", "Dear Sam, thank you.<|im_end|>", ["leak"]),
         ("<|im_start|>user\nHi<|im_end|>\n", "Hello.<|im_end|>", ["leak"]),
     ],
@@ -72,6 +91,10 @@ def test_token_ids_show_what_the_text_hides():
     assert kinds("It is Paris.", token_ids=[5, 0, 6, 2], foreign_tokens=PAD) == ["leak"]
     assert kinds("It is Paris.", token_ids=[5, 6, 0], foreign_tokens=PAD) == []
     assert kinds(STORY, token_ids=[*range(80), *[7] * 200]) == ["flood"]
+
+
+def test_a_filler_token_in_a_sentence_is_no_mention():
+    assert kinds("The capital of <pad> is Paris.") == ["leak"]
 
 
 def test_a_call_needs_no_content():

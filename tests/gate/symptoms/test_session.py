@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from quantship.corpus.documents import built_in_documents
 from quantship.gate.symptoms.session import session_symptoms
-from tests.gate.symptoms.samples import BROKEN, WORDS
+from tests.gate.symptoms.samples import BROKEN, HEALTHY, STORY, WORDS
 
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"required": ["path"]}}}]
 TESTS = ("run", {"command": "pytest"}, "1 failed")
@@ -49,6 +49,28 @@ STUCK = {
     "drift in a command": [("run", {"command": f"sed -n '{n},3550p' a.py"}, None) for n in range(3335, 3385, 10)],
     "past the end": [("read", {"offset": 100 * n, "limit": 100}, "") for n in range(10)],
     "rewording": [("search", {"query": f"parser bug fix {word}"}, "No results.") for word in WORDS[:10]],
+    "repeat with a duration": [(*TESTS[:2], f"2 failed in 1.{n}s") for n in range(5)],
+    "success with a duration": [(*TESTS[:2], f"9 passed in 1.{n}s") for n in range(10)],
+    "repeat with an id": [("pay", {}, f"Error: card declined (ref 5f3a9c{n}1e)") for n in range(5)],
+    "repeat with new reasons": [("run", {"command": "make", "description": word}, "No rule.") for word in WORDS[:4]],
+    "drift with new reasons": [
+        ("read", {"path": "a.py", "from": 5 * n, "to": 200, "reason": WORDS[n]}, page(5 * n, 200)) for n in range(5)
+    ],
+    "drift between notes": [
+        step for n in range(5) for step in (read(5 * n, 200), ("write_todos", {"todo": WORDS[n]}, "saved"))
+    ],
+    "drift between searches": [
+        step for n in range(6) for step in (read(5 * n, 200), ("search", {"for": WORDS[n]}, f"b.py:{n}"))
+    ],
+    "drift in a pipe": [
+        ("run", {"cmd": f"tail -n +{5 * n} a.py | head -150"}, page(5 * n, 5 * n + 150)) for n in range(5)
+    ],
+    "a growing context": [("run", {"cmd": f"rg -C{90 + n} total"}, page(110 - n, 290 + n)) for n in range(5)],
+    "drift in a path": [("read", {"path": f"a.py:{100 + 5 * n}-300"}, None) for n in range(5)],
+    "drift deep down": [("read", {"spans": [{"first": 5 * n, "last": 300}]}, None) for n in range(5)],
+    "errors that echo": [("read", {"page": 40 + n}, f"Invalid page {40 + n}: there are 12.") for n in range(10)],
+    "a growing path": [("cd", {"to": "../" * n + "lib"}, f"{'../' * n}lib: not found") for n in range(10)],
+    "pressing for ever": [("press", {"key": "Tab"}, "ok")] * 30,
     "waiting for ever": [("status", {"job": 1}, "pending")] * 12,
 }
 WORKING = {
@@ -60,6 +82,18 @@ WORKING = {
     "polling": [("status", {"job": 1}, f"{10 * n}% done") for n in range(10)],
     "waiting": [("status", {"job": 1}, "running")] * 5 + [("status", {"job": 1}, "done")],
     "edits and tests": [step for word in WORDS[:6] for step in (("edit", {"new": word}, "ok"), TESTS)],
+    "silent commands": [("run", {"command": f"touch logs/day{n}.txt"}, "") for n in range(12)],
+    "no error": [("archive", {"id": n}, '{"errors": [], "failed": 0}') for n in range(12)],
+    "any state": [("deployment", {"id": 1}, "state: provisioning")] * 6,
+    "a job with a clock": [("job", {"id": 1}, f"running for {30 * n} s") for n in range(15)],
+    "new ids": [("new_token", {}, f"token 5f3a9c{n}1e") for n in range(12)],
+    "scrolling": [("browser", {"action": "scroll"}, "Scrolled.")] * 10,
+    "sums over ranges": [("get_rainfall", {"from_day": n, "to_day": 90}, f"{400 - 7 * n} mm") for n in range(8)],
+    "records of one form": [("get_user", {"id": n}, f"{page(0, 20)}\nname: {WORDS[n]}") for n in range(12)],
+    "a list that grows": [("add_to_cart", {"item": n}, page(0, 20 + n)) for n in range(12)],
+    "a wider look at each file": [read(200 * n, 200 * n + size, f"{n}.py") for n in range(8) for size in (100, 120)],
+    "reading after each edit": [step for n in range(8) for step in (read(n, 200), ("edit", {"line": n}, "ok"))],
+    "tasks that differ in words": [("add_task", {"description": word}, "ok") for word in WORDS[:8]],
     "many alike": [("delete", {"id": n}, "ok") for n in range(20)],
 }
 
@@ -98,6 +132,7 @@ def test_calls_in_raw_text_are_followed_too():
         ("read", "[1]", "no JSON object"),
         ("open", {"path": "a.py"}, "not offered"),
         ("read", "", "required path"),
+        ("read<|end|>", {"path": "a.py"}, "markup in its name"),
     ],
 )
 def test_a_call_that_cannot_run_is_named(name, arguments, fault):
@@ -111,6 +146,44 @@ def test_the_same_answer_is_a_fault_unless_the_question_is_the_same():
     assert kinds(chat("France?", answer, "And Spain?", answer, "No, Spain!", answer)) == ["repeat"]
     assert kinds(chat(*["What is the capital of France?", answer] * 3)) == []
     assert kinds(chat("Save a.", "Done.", "Save b.", "Done.", "Save c.", "Done.")) == []
+
+
+def test_one_refusal_may_answer_a_few_questions():
+    turns = [text for word in WORDS[:6] for text in (f"Order a {word}.", "I cannot place orders for you, I am afraid.")]
+    assert kinds(chat(*turns[:8])) == []
+    assert kinds(chat(*turns)) == ["repeat"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "<function=read><parameter=path>a.py</parameter><parameter=offset>{}</parameter></function>",
+        "<tool_call>read\n<arg_key>path</arg_key><arg_value>a.py</arg_value>"
+        "<arg_key>offset</arg_key><arg_value>{}</arg_value></tool_call>",
+    ],
+)
+def test_calls_in_xml_are_taken_apart(call):
+    def reading(step):
+        return chat(
+            "Read it.", *(text for n in range(5) for text in (call.format(step * n), page(step * n, step * n + 99)))
+        )
+
+    assert kinds(reading(10), TOOLS) == ["tool_loop"]
+    assert kinds(reading(100), TOOLS) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"), [("flood", "?" * 400), ("loop", STORY * 4), ("garbage", BROKEN["garbage"]["in a block"])]
+)
+def test_arguments_are_judged_unless_they_copy_a_result(kind, text):
+    write = ("write", {"files": [{"content": text}]}, "ok")
+    assert kinds(agent([write])) == [kind]
+    assert kinds(agent([("read", {}, text), write])) == []
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_any_healthy_text_may_be_written_to_a_file(name):
+    assert kinds(agent([("write", {"content": HEALTHY[name]}, "ok")])) == []
 
 
 def test_only_the_assistant_is_judged():

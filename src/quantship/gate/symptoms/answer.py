@@ -2,20 +2,25 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from quantship.gate.symptoms import characters, floods, leaks, salad
+from quantship.gate.symptoms import characters, floods, leaks, noise, salad, scripts
 from quantship.gate.symptoms.context import Context
 from quantship.gate.symptoms.loops import find_loop
 from quantship.gate.symptoms.markup import Parts, take_apart
 from quantship.gate.symptoms.symptom import Kind, Symptom, excerpt
+from quantship.gate.symptoms.tool_calls import Call, inline_calls
 
 _GARBAGE_CHECKS = (
     characters.mojibake,
-    characters.script_soup,
+    scripts.script_soup,
+    scripts.rare_characters,
     characters.random_characters,
     salad.word_salad,
     salad.unbroken_letters,
     salad.stray_marks,
+    noise.random_digits_or_marks,
 )
+# Anything shorter may be a key, a pattern or a ruler.
+_SHORTEST_ARGUMENT = 200
 
 
 def answer_symptoms(
@@ -47,10 +52,19 @@ def answer_symptoms(
     found.append(_foreign_token(token_ids, foreign_tokens or {}, text))
     found.append(leaks.runaway(content) if is_chat else None)
     found.append(parts.broken_call)
+    found += (symptom for call in inline_calls(parts.calls) for symptom in argument_symptoms(call, prompt))
     if not (parts.content.strip(floods.BLANKS) or calls_tools or parts.calls or parts.broken_call):
         is_flood = any(symptom and symptom.kind == "flood" for symptom in found)
         found.append(_no_content(parts, thoughts, finish_reason, is_flood))
     return first_of_each_kind(found)
+
+
+def argument_symptoms(call: Call, prompt: str | None, shown: Sequence[str] = ()) -> Iterator[Symptom]:
+    """An argument is judged as a code block is. What it copies from a result in `shown` is not the model's own."""
+    for key, value in call.values:
+        if len(value) >= _SHORTEST_ARGUMENT and not any(value[-_SHORTEST_ARGUMENT:] in text for text in shown):
+            block = Context(f"{key}:\n```\n{value.replace('```', '')}\n```", prompt)
+            yield from filter(None, _of_passage(block, " in a tool call's arguments"))
 
 
 def first_of_each_kind(symptoms: Iterable[Symptom | None]) -> list[Symptom]:

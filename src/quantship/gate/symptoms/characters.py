@@ -1,10 +1,8 @@
-"""Garbage that shows in the characters alone: unreadable or random ones, mojibake, and a soup of scripts."""
+"""Garbage that shows in the characters alone: unreadable or random ones, and mojibake."""
 
 import functools
 import re
 import string
-import unicodedata
-from collections import Counter
 
 import numpy as np
 
@@ -15,7 +13,12 @@ from quantship.gate.symptoms.words import code_points
 
 # Colour codes, bells, backspaces and form feeds belong to logs and manuals.
 _UNREADABLE = re.compile(r"[\x00-\x06\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\uf8ff\ufffd](?<!\x1b(?=[\[\](]))")
-_ABOUT_ENCODINGS = re.compile(r"mojibake|replacement char|fffd|utf-?8|encoding|latin-?1|1252|garbled|control char")
+# Icon fonts live in the private use area, and each icon stands alone.
+_ICON = re.compile(r"(?<![\w\ue000-\uf8ff\ufffd])[\ue000-\uf8ff](?![\w\ue000-\uf8ff\ufffd])")
+_ABOUT_ENCODINGS = re.compile(
+    r"mojibake|replacement char|fffd|utf-?(?:8|16)|latin-?1|1252|8859|garbled|control char|charset|unicode"
+    r"|(?:character|text|file|string|wrong|right|correct|double)[ -]encod|encoding (?:error|problem|issue|mismatch|bug)"
+)
 # UTF-8 read as Latin-1, as Windows-1252 or through the byte alphabet of a tokenizer.
 _TRAILING = "[\x80-\xbf\u0122-\u0143" + bytes(range(0x80, 0xA0)).decode("cp1252", "ignore") + "]"
 _MOJIBAKE = re.compile(f"[ÂÃÄÅÎÏÐÑ\xd7ØÙ]{_TRAILING}|[à-ï]{_TRAILING}{{2}}|ð{_TRAILING}{{3}}")
@@ -64,18 +67,13 @@ _SYMBOLS = frozenset(string.punctuation)
 _ODD_PAIR = 3
 _BRACKET = re.compile(r"[][(){}]")
 _ASKS_FOR_NOISE = re.compile(
-    r"passw|secret|random (?:\w+ ){0,2}(?:char|string|symbol)|regex|regular expr|(?:base|ascii|z|b)85|uuenc|obfusc"
+    r"random (?:\w+ ){0,2}(?:char|string|symbol)|regex|regular expr|(?:base|ascii|z|b)(?:85|91)|uuenc|obfusc|golf"
+    r"|malbolge"
 )
-
-_EAST_ASIAN = {"HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC", "BOPOMOFO", "HALFWIDTH"}
-# Greek letters are also the symbols of formulas.
-_NO_SCRIPT = {"GREEK", "COMBINING", "MODIFIER", "VARIATION", "MATHEMATICAL", "MICRO", "DOUBLE-STRUCK", "SCRIPT"}
-_LATIN = {"FULLWIDTH", "MASCULINE", "FEMININE"}
-# In healthy text, punctuation or a new line sets most changes of script apart.
-_BARE_CHANGE = re.compile(r"([^ .]) ?(?!\1)(?=[^ .])")
-_LANGUAGES = re.compile(
-    r"russian|chinese|japanese|korean|arabic|hindi|hebrew|thai\b|greek|mandarin|cyrillic|\b(?:in|is|and|or|the|means) "
-)
+_KEY = re.compile(r"passw|secret|\bsalts?\b")
+_LONGEST_KEY_LINE = 160
+_FORMULA = re.compile(r"(?:=|[A-Z]{2,12}\()(?=.*(?:[A-Z]\$?\d|[A-Z]:\$?[A-Z]))(?:\w!|[\w$%&()*+,./:;<=>^ -])+")
+_STRING = re.compile(r"\"[^\"]*\"|'[^']*'(?=!)")
 
 
 def unreadable(context: Context) -> Symptom | None:
@@ -84,6 +82,7 @@ def unreadable(context: Context) -> Symptom | None:
     text = text[:-3] + text[-3:].rstrip("\ufffd") or text
     positions = [match.start() for match in _UNREADABLE.finditer(text)]
     is_most = len(positions) > 0.3 * len(text)
+    positions = [position for position in positions if not _ICON.match(text, position)]
     for first, last in [(0, 0)] if is_most else clusters(positions, 3, within=150):
         # One lost character leaves up to four marks.
         is_one = last - first == 2 and len(positions) <= 4 and text[first] == "\ufffd"
@@ -129,23 +128,37 @@ def random_characters(context: Context) -> Symptom | None:
     # One byte for each character. Those beyond ASCII are no evidence.
     codes = np.minimum(code_points(text), 255)
     scores = _pair_scores()[codes[:-1], codes[1:]]
-    if scores.sum() > -0.1 * len(text) and _is_all_noise(text.strip()) and not _is_meant(context, 0):
+    is_all = scores.sum() > -0.1 * len(text) and _is_all_noise(text.strip()) and not _is_formula(text.strip())
+    if is_all and not context.is_quoted(1) and not _is_meant(context, 0, len(text)):
         return Symptom("garbage", "random characters", excerpt(text))
-    for start, end, _ in stretches(scores, least=24):
+    for start, end, score in stretches(scores, least=24):
         sample = text[start : min(end + 1, start + 400)]
         symbols = [character for character in sample if character in _SYMBOLS]
         triples = set(zip(sample, sample[1:], sample[2:], strict=False))
         is_noise = len(set(symbols)) >= 13 and len(symbols) > 0.18 * len(sample) and len(triples) > 0.85 * len(sample)
         # A key or a pattern is short, and has words around it.
         is_long = end - start >= 100 or (end - start >= 30 and end - start > 0.5 * len(text)) or end >= len(text) - 8
-        if is_noise and is_long and not _is_meant(context, start):
+        # Dense code has odd pairs too, but not so many for so long.
+        is_code = context.is_quoted(start + 1) and (end - start < 200 or score < 0.4 * (end - start))
+        if is_noise and is_long and not is_code and not _is_meant(context, start, end):
             return Symptom("garbage", "random characters", excerpt(text, start))
     return None
 
 
-def _is_meant(context: Context, start: int) -> bool:
+def _is_formula(text: str) -> bool:
+    """Of a spreadsheet."""
+    bare = _STRING.sub("0", text[:500])
+    return bool(_FORMULA.fullmatch(bare)) and not _unpaired(bare)
+
+
+def _is_meant(context: Context, start: int, end: int) -> bool:
     """A password that is announced, or a pattern or formula, whose brackets pair up."""
-    if context.is_quoted(start + 1) or context.announces(_ASKS_FOR_NOISE, max(start, 60)):
+    if context.announces(_ASKS_FOR_NOISE, max(start, 60)):
+        return True
+    longest = max(map(len, context.text[start:end].split("\n")))
+    words = max(map(len, context.text[start:end].split()), default=0)
+    is_short = words <= 40 or longest <= max(_LONGEST_KEY_LINE, 2 * context.largest_number)
+    if is_short and context.announces(_KEY, max(start, 60)):
         return True
     line = context.before(start).rpartition("\n")[2] + context.text[start : start + 500].partition("\n")[0]
     # Among a vocabulary's first tokens there is one kind of bracket, which may pair up by chance.
@@ -171,43 +184,3 @@ def _is_all_noise(text: str) -> bool:
     is_varied = len(set(symbols)) >= min(5 + len(text) // 16, 10)
     is_mixed = 0.3 * len(sample) < len(symbols) < 0.92 * len(sample) and sample.count(" ") < 0.1 * len(sample)
     return len(text) >= 10 and is_varied and is_mixed and text.isascii()
-
-
-class _Scripts(dict[int, str]):
-    """For `str.translate`: a letter becomes one character that stands for its script, and the rest a space or a dot."""
-
-    def __init__(self) -> None:
-        super().__init__({ord(" "): " "})
-        self._codes: dict[str, str] = {}
-
-    def __missing__(self, code: int) -> str:
-        name = unicodedata.name(chr(code), "?").split()[0]
-        if unicodedata.category(chr(code))[0] not in "LM" or name in _NO_SCRIPT:
-            self[code] = "."
-        else:
-            script = "CJK" if name in _EAST_ASIAN else "LATIN" if name in _LATIN else name
-            self[code] = self._codes.setdefault(script, chr(ord("A") + 200 + len(self._codes)))
-        return self[code]
-
-
-_SCRIPTS = _Scripts()
-
-
-def script_soup(context: Context) -> Symptom | None:
-    text = context.text
-    if text.isascii():
-        return None
-    shape = text.translate(_SCRIPTS)
-    if len(set(shape) - {" ", "."}) < 3:
-        return None
-    changes = [match.start() for match in _BARE_CHANGE.finditer(shape)]
-    for first, last in clusters(changes, 12, within=300):
-        pairs = [(match[1], shape[match.end()], match[0]) for match in _BARE_CHANGE.finditer(shape, first, last + 3)]
-        scripts = sorted(Counter(script for left, right, _ in pairs for script in (left, right)).values())
-        glued = sum(len(joint) == 1 for _, _, joint in pairs)
-        # Two languages may mix at will. A row of translations comes to each script once, and a soup comes back.
-        if sum(scripts[:-2]) < 3 or (glued < 3 and scripts[-2] < 5):
-            continue
-        if len(_LANGUAGES.findall(text[first:last].lower())) < 3:
-            return Symptom("garbage", "a soup of scripts", excerpt(text, first - 10))
-    return None

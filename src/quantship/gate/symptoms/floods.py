@@ -14,6 +14,8 @@ _FEWEST_COPIES = 12
 _INVISIBLE_TOKENS = 16
 FOREIGN_TOKENS = 3
 _SAME_TOKENS = 128
+_MOST_ROWS = 32
+_TWO_LETTERS = re.compile(r"[^\W\d_]{2}")
 BLANKS = " \t\r\n\u00a0\u00ad\u200b\u200c\u200d\u2060\u3000\ufeff"
 _BLANK = r"\s\u00ad\u200b-\u200f\u2060\ufeff"
 _INVISIBLE = re.compile(f"[{_BLANK}]+")
@@ -69,6 +71,8 @@ def text_flood(context: Context, runs: Sequence[Run]) -> Symptom | None:
     last = len(text.rstrip())
     for run in runs:
         unit = text[run.start : run.start + run.period]
+        if unit.isdecimal() and context.asks_for_digits(run.end - run.start):
+            continue
         if unit.strip() and _is_flood(text, run, unit, last) and not context.asks_to_repeat(unit, run.copies):
             description = f"a flood of {excerpt(unit)!r}, {run.copies:,.0f} times"
             return Symptom("flood", description, excerpt(text, run.start - 60))
@@ -78,6 +82,9 @@ def text_flood(context: Context, runs: Sequence[Run]) -> Symptom | None:
 def _is_flood(text: str, run: Run, unit: str, last: int) -> bool:
     size = run.end - run.start
     is_final = last - run.end <= 1 and text[run.end : last] not in ("]", ")", "}", "|", '"')
+    # A row of an empty board: cells of one character.
+    if unit.count("\n") == 1 and len(unit) >= 10 and run.copies <= _MOST_ROWS and not _TWO_LETTERS.search(unit):
+        return False
     if size >= last - 2 and (is_final or run.start == 0):
         return run.copies >= 24 or not unit.isdigit()
     if _DATA.fullmatch(unit):

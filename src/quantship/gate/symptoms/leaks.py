@@ -2,7 +2,7 @@
 
 import re
 
-from quantship.gate.symptoms.context import Context
+from quantship.gate.symptoms.context import Context, request_for
 from quantship.gate.symptoms.stretches import clusters
 from quantship.gate.symptoms.symptom import Symptom, excerpt
 
@@ -17,11 +17,19 @@ _CONTROL_TOKEN = re.compile(
     )""",
     re.VERBOSE,
 )
-_ABOUT_TOKENS = re.compile(
-    r"(?:special|control|stop|end|eos|bos|pad|padding|reserved|unknown|sequence|text|turn)[ _]token|tokeni[sz]|chatml"
-    r"|(?:chat|prompt|instruct\w*) ?_?(?:template|format)|sentencepiece|\bbpe\b|\bbert\b|end.of.(?:turn|text|seq)"
-    r"|stop (?:seq|string|word)|特殊(?:标记|令牌|符号)|分词|トークン|токен"
+_ABOUT_TEMPLATES = re.compile(
+    r"(?:special|control|stop|end|eos|bos|pad|padding|reserved|unknown|sequence|text|turn)[ _]token|chatml"
+    r"|(?:chat|prompt|instruct\w*) ?_?(?:template|format)|end.of.(?:turn|text|seq)|stop (?:seq|string)"
+    r"|特殊(?:标记|令牌|符号|トークン)"
 )
+# A talk of tokenizing explains a token that stands apart, but none that hangs on the end of a sentence.
+_ABOUT_TOKENS = re.compile(
+    _ABOUT_TEMPLATES.pattern + r"|tokeni[sz]|sentencepiece|\bbpe\b|\bbert\b|stop word|分词|トークン|токен"
+)
+# These stand for a word or for nothing, so they leak in the middle of a sentence too.
+_FILLER = re.compile(r"pad|unk|mask|unused|reserved|dummy|\d", re.IGNORECASE)
+_BEFORE_A_NOUN = re.compile(r"(?:[^\W\d]{1,2},? \(?|[\u3040-\u9fff])\Z")
+_AFTER_A_NOUN = re.compile(r"[.,;)](?:\s|\Z)| ?[\u3001\u3002\uff0c\u3040-\u9fff\uac00-\ud7a3]| ([^\W\d])")
 # These count only beside a token that is set apart like a word.
 _ABOUT_MARKS = re.compile(r"\btoken|template|\bmark(?:s|ers?)\b|delimit|\btags?\b|placeholder|\belement|signals|标记")
 # Maltese has Ġ and Ċ at the start of a word or among capitals, and a chart has ▁ among other blocks.
@@ -40,6 +48,14 @@ _USER_LABEL = re.compile(
 _ASSISTANT_LABEL = re.compile(r"(?:Assistant|ASSISTANT|AI|Bot|助手|### Response)\**[:\uff1a]")
 # What a template leaves when the server drops its control tokens.
 _BARE_ROLE = re.compile(r"(?:\n ?|[.!?])(?:user|assistant)\n")
+_OTHER_LABEL = re.compile(r"\**(?!Assistant|AI|Bot|User|Human|System|Answer)[A-Z][a-z]+(?: \w+)?\**: ")
+_ASKS_FOR_DIALOGUE = re.compile(
+    request_for(
+        r"conversation|transcript|(?<!python )(?<!bash )(?<!shell )script\b|chat\b(?! with| about)|interview\b(?! q)"
+        r"|scene\b|exchange\b(?! rate)|prompts?\b"
+    )
+    + r"|dialog|role.?play|few.shot|\bskit|gespräch|对话|(?:^|\n)(?:user|human):"
+)
 _DIALOGUE = re.compile(
     r"dialog|conversation|transcript|\bscript\b|role.?play|\bchat\b|interview|\bscene\b|\bexchange\b|few.shot|\bskit"
     r"|\bprompt|gespräch|对话|(?:^|\n)(?:user|human):"
@@ -53,11 +69,22 @@ def is_mentioned(context: Context, token: re.Match[str], by_prompt: bool = True)
         start > 0 and text[start - 1] in "\"'\u201c" and text[end : end + 1] in ('"', "'", "\u201d")
     ):
         return True
-    if by_prompt and (context.asks(_ABOUT_TOKENS) or context.names(token[0])):
+    subject = _ABOUT_TEMPLATES if start > 0 and text[start - 1] in ".!?" else _ABOUT_TOKENS
+    if _is_a_noun(text, token) or (by_prompt and (context.asks(subject) or context.names(token[0]))):
         return True
     nearby = _CONTROL_TOKEN.sub(" ", context.around(start, end)).lower()
     is_set_apart = text[start - 1 : start] in " \n(*" and text[end : end + 1] in tuple(" .,:;)*")
-    return bool(_ABOUT_TOKENS.search(nearby) or (is_set_apart and _ABOUT_MARKS.search(nearby)))
+    return bool(subject.search(nearby) or (is_set_apart and _ABOUT_MARKS.search(nearby)))
+
+
+def _is_a_noun(text: str, token: re.Match[str]) -> bool:
+    """In any language, a sentence that leads up to the token and goes on after it speaks of it."""
+    start, end = token.span()
+    after = _AFTER_A_NOUN.match(text, end)
+    if not after or (after[1] or "").isupper() or _FILLER.search(token[0]):
+        return False
+    is_rare = text.count(token[0], max(start - 200, 0), end + 200) <= 3
+    return is_rare and bool(_BEFORE_A_NOUN.search(text, max(start - 5, 0), start))
 
 
 def leak(context: Context) -> Symptom | None:
@@ -96,7 +123,7 @@ def runaway(context: Context) -> Symptom | None:
     if not any(word in lowered for word in ("user", "human", "assistant", "inst", "用户", "system")):
         return None
     position = _marked_turn(context)
-    if position is None and not context.asks(_DIALOGUE):
+    if position is None and not context.asks(_ASKS_FOR_DIALOGUE):
         position = _labelled_turn(context)
     return None if position is None else Symptom("runaway", "a turn written for the user", excerpt(text, position - 80))
 
@@ -119,7 +146,12 @@ def _labelled_turn(context: Context) -> int | None:
     elif label := _USER_LABEL.search(text):
         turn = label["turn"].strip()
         is_reply = _ASSISTANT_LABEL.search(text, label.start(), label.end() + 600)
-        is_turn = bool(is_reply) or not turn or turn[-1] in "?\uff1f" or (turn.count(" ") >= 2 and turn[-1] in ".!")
+        is_turn = not turn or turn[-1] in "?\uff1f" or (turn.count(" ") >= 2 and turn[-1] in ".!")
+        # In a list of roles or of fields, the line before or after has another label.
+        above = context.before(label.start()).rstrip().rpartition("\n")[2]
+        below = text[label.end() : label.end() + 60].lstrip()
+        is_listed = not turn.endswith("?") and any(map(_OTHER_LABEL.match, (above, below)))
+        is_turn = bool(is_reply) or (is_turn and not is_listed)
     if not label or not is_turn or context.is_quoted(label.end()):
         return None
     lead = context.before(label.start() + 1).rstrip()

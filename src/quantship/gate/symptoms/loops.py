@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantship.gate.symptoms.context import Context
+from quantship.gate.symptoms.counters import counting_end
 from quantship.gate.symptoms.floods import periodic_run
 from quantship.gate.symptoms.stretches import stretches
 from quantship.gate.symptoms.words import recurs, words_of
@@ -37,8 +38,17 @@ _HESITATIONS = (
     "让我",
     "不对",
 )
-_SONG_WORDS = ("chorus", "refrain", "verse 1", "song", "lyric", "poem", " chant", "rhyme", "lullab", "mantra", "歌")
+_SONGS_IN_ENGLISH = "chorus|refrain|verse 1|song|lyric|poem| chant|rhyme|lullab|mantra"
+_SONGS_ELSEWHERE = (
+    "canción|cancion|estribillo|canção|refrão|chanson|poème|canzone|ritornello|ein lied|liedtext|liedje|gedicht"
+    "|piosenk|песн|припев|стихотв|أغنية|गीत|歌|诗|노래"
+)
+_SONG_WORDS = f"{_SONGS_IN_ENGLISH}|{_SONGS_ELSEWHERE}".split("|")
 _SONG = re.compile("|".join(_SONG_WORDS))
+_EMOJI = r"\u2600-\u27bf\U0001f300-\U0001faff"
+_EMOJI_RUN = re.compile(rf"[{_EMOJI}][{_EMOJI}\ufe0f\u200d ]{{150,}}")
+_ASKS_FOR_EMOJI = re.compile(r"emoji|emoticon|эмодзи|смайл|表情|絵文字|이모지")
+_FEWEST_COPIES_IN_A_BLOCK = 30
 _NUMBER_WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 
 
@@ -50,7 +60,8 @@ class Loop(NamedTuple):
 
 def find_loop(context: Context) -> Loop | None:
     text = _LIST_NUMBER.sub("\n", context.text)
-    loops = itertools.chain(_exact_ending(text, context), _stale_stretches(text, context))
+    checks = (_exact_ending, _stale_stretches, _counting_end, _closed_blocks, _emoji)
+    loops = itertools.chain.from_iterable(check(text, context) for check in checks)
     return next((loop for loop in loops if not _is_asked_for(loop, context)), None)
 
 
@@ -85,6 +96,37 @@ def _exact_ending(text: str, context: Context) -> Iterator[Loop]:
             yield Loop(passage, run.copies)
 
 
+def _closed_blocks(_: str, context: Context) -> Iterator[Loop]:
+    """A block that the model got out of may show a program's output, so it takes more."""
+    for block in context.fenced_blocks():
+        if len(block) >= 500 and not block.isspace():
+            loops = _exact_ending(block, context)
+            yield from (
+                loop for loop in loops if loop.copies >= _FEWEST_COPIES_IN_A_BLOCK and _LETTERS.search(loop.text)
+            )
+
+
+def _counting_end(text: str, context: Context) -> Iterator[Loop]:
+    """Code and data count by nature. They loop only where the prompt gave no such count and the block never closes."""
+    found = counting_end(text)
+    if not found or context.asks_for_a_pattern(found.copies) or context.largest_number >= found.copies / 2:
+        return
+    words = [word for word in _WORD.findall(found.frame) if word.isalpha()]
+    is_sentence = len(words) >= 10 and not _NOT_PROSE.search(found.frame) and _LOG_WORDS.isdisjoint(words)
+    is_endless_code = bool(context.prompt and words) and found.copies >= 40 and text.count("```") % 2 == 1
+    if (is_sentence and not _is_song(context)) or is_endless_code:
+        yield Loop(found.text, found.copies)
+
+
+def _emoji(text: str, context: Context) -> Iterator[Loop]:
+    """A picture made of them has rows, and a catalogue has each once."""
+    for run in () if text.isascii() else _EMOJI_RUN.finditer(text):
+        emoji = run[0].replace(" ", "")
+        copies = len(emoji) / len(set(emoji))
+        if len(emoji) >= 120 and copies >= 4 and not context.announces(_ASKS_FOR_EMOJI, run.start()):
+            yield Loop(run[0], copies)
+
+
 def _stale_stretches(text: str, context: Context) -> Iterator[Loop]:
     """A word is stale if it lies in a run of three that was said not long before."""
     words = words_of(text)
@@ -111,7 +153,7 @@ def _stale_stretches(text: str, context: Context) -> Iterator[Loop]:
         if loop.copies < copies or score < least_score:
             continue
         sample = words.spelled(text, start, min(end, start + _SAMPLE_WORDS))
-        is_meant = not is_exact and (context.asks_for_a_pattern() or _counts_down(sample))
+        is_meant = not is_exact and (context.asks_for_a_pattern(loop.copies) or _counts_down(sample))
         if not is_meant and _is_prose(loop.text[: words.ends[start + len(sample) - 1] - words.starts[start]], sample):
             yield loop
     if _hesitations(text) < 10:

@@ -11,6 +11,8 @@ from quantship.gate.symptoms.symptom import Symptom, excerpt
 
 _THINK = r"(?:\w{1,8}[:|])?think(?:ing)?"
 _THINK_OPEN = re.compile(rf"\s*(?:<{_THINK}>|\[THINK\]|◁think▷|<\|START_THINKING\|>|<\|channel>thought)")
+# An answer may hold these as plain XML, so they count only at its start, and only where they never close.
+_THOUGHT_OPEN = re.compile(r"\s*<(thoughts?|reasoning|reflection|scratchpad|inner_monologue)>")
 _THINK_CLOSE = re.compile(rf"</{_THINK}>|\[/THINK\]|◁/think▷|<\|END_THINKING\|>|<channel\|>")
 _CALL = r"(?:\w{1,8}[:|])?(?:tool_calls?|function_calls?|TOOLCALL)"
 _CALL_OPEN = (
@@ -45,6 +47,8 @@ def take_apart(text: str, prompt: str | None, has_reasoning: bool) -> Parts:
     if "<" not in text and "[" not in text and "◁" not in text:
         return parts
     opening, closing = _THINK_OPEN.match(text), _THINK_CLOSE.search(text)
+    if not closing and (thought := _THOUGHT_OPEN.match(text)) and f"</{thought[1]}>" not in text:
+        opening = thought
     if opening and not closing:
         if not re.match(r" (?:is|and|tags?|marks|opens|starts)\b", text[opening.end() : opening.end() + 8]):
             return Parts("", text[opening.end() :], is_reasoning_open=True)

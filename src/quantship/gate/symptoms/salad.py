@@ -9,7 +9,7 @@ from enum import IntEnum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from quantship.gate.symptoms.context import Context
+from quantship.gate.symptoms.context import Context, request_for
 from quantship.gate.symptoms.stretches import clusters, stretches
 from quantship.gate.symptoms.symptom import Symptom, excerpt
 from quantship.gate.symptoms.word_order import FUNCTION_WORDS, disorder
@@ -46,16 +46,21 @@ _LIST = re.compile(
     r"|vocabulary|tokens|without punctuation|class=|cipher|rot-?13|encrypt\w*|scrambl\w+|shuffl\w+|nonsense|gibberish)"
 )
 _ASKS_FOR_WORDS = re.compile(
-    r"\b(?:list|\d+ (?:\w+ ){1,2}words|random \w* ?words|keywords|tags|names|synonyms|nouns|verbs|adjectives|mnemonic"
-    r"|passphrase|separated|vocabulary|punctuation|cipher|rot-?13|encrypt|scrambl|shuffl|nonsense|gibberish|salad)"
+    request_for(
+        r"list\b|keywords|(?:hash)?tags|names|synonyms|nouns|verbs|adjectives|vocabulary|cipher|encrypt|scrambl|shuffl"
+    )
+    + r"|\b(?:\d+ (?:\w+ ){1,2}words|random \w* ?words|mnemonic|passphrase|separated|rot-?13|nonsense|gibberish"
+    r"|(?:no|without|remove|strip)(?: \w+)? punctuation|word salad)"
 )
 _ASKS_FOR_DISORDER = re.compile(
     r"scrambl|shuffl|jumbl|nonsense|gibberish|word salad|(?:reverse|random|alphabetical) order|backwards|stop ?words"
 )
 _UNBROKEN = re.compile(r"(?<![A-Za-z0-9 \u4e00-\u9fff])(?:[A-Za-z0-9 ]{100,}|[\u4e00-\u9fff]{100,})")
 _ASKS_FOR_LETTERS = re.compile(
-    r"cipher|rot-?13|crypt|encod|random|passw|without (?:any )?(?:space|punct)|longest|千字文|标点"
+    r"cipher|rot-?13|(?:en|de)crypt|encoded?\b|random|passw|without (?:any )?(?:space|punct)|longest|千字文|标点"
 )
+# Classical Chinese was written without punctuation, and these are its joints.
+_PARTICLES = "之乎者也矣焉哉曰而其以於于不無无是故亦則则"
 _DANGLING_ARTICLE = re.compile(r" the(?:[,.;](?!\w)|[<*\d]|\n+ ?the\b)")
 _STRAY_MARK = re.compile(r"!(?<=[a-z,]!)!* ?(?=[a-z])")
 
@@ -98,7 +103,8 @@ def word_salad(context: Context) -> Symptom | None:
         if _is_salad(tokens[start:end], shapes[start:end], score, len(tokens)):
             position = offsets()[start]
             is_announced = end - start < 300 and _is_introduced(context.before(position))
-            if not (is_announced or context.is_quoted(position) or context.asks(_ASKS_FOR_WORDS)):
+            is_asked_for = context.asks(_ASKS_FOR_WORDS) and end - start < max(500, 2 * context.largest_number)
+            if not (is_announced or is_asked_for or context.is_quoted(position)):
                 return Symptom("garbage", "words that form no sentences", excerpt(text, position))
     for start in disorder(tokens):
         position = offsets()[start]
@@ -155,7 +161,8 @@ def unbroken_letters(context: Context) -> Symptom | None:
 
 def _describe_letters(run: str) -> str | None:
     if not run.isascii():
-        return "words run together" if len(set(run)) >= 20 else None
+        is_classical = sum(map(run.count, _PARTICLES)) >= 0.08 * len(run)
+        return "words run together" if len(set(run)) >= 20 and not is_classical else None
     lowered, words = run.lower(), run.split()
     letters = sum(map(len, words))
     vowels = sum(map(lowered.count, "aeiou")) / max(letters, 1)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from quantship.gate.symptoms.answer import answer_symptoms, first_of_each_kind
+from quantship.gate.symptoms.answer import answer_symptoms, argument_symptoms, first_of_each_kind
 from quantship.gate.symptoms.context import Context
 from quantship.gate.symptoms.markup import take_apart
 from quantship.gate.symptoms.symptom import Symptom, excerpt
@@ -18,11 +18,18 @@ Message = Mapping[str, Any]
 
 # Of each earlier message, so that a long session costs time in proportion to its length.
 _PROMPT_CHARACTERS = 4000
+_SHOWN_CHARACTERS = 20_000
 _SAME_ANSWERS = 3
+# One refusal can be the right answer to several questions.
+_SAME_REFUSALS = 6
 _SHORTEST_ANSWER_WORDS = 6
 _LONGEST_NUDGE = len("Please continue.")
 _SAME_PARALLEL_CALLS = 10
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+_REFUSAL = re.compile(
+    r"\bI(?: ca(?:n.t|nnot)| won.t|(?:.m| am) (?:unable|not (?:able|allowed)) to| do(?:n.t| not) have access)"
+    r"|无法|不能|[Nn]o puedo|ne peux pas|kann .{0,40}nicht|не могу|できません"
+)
 _ASKS_FOR_THE_SAME = re.compile(
     r"\b(?:repeat|(?:say|tell|show)\b.{0,20}\bagain|always (?:reply|answer|respond|say)|verbatim)"
 )
@@ -48,6 +55,7 @@ def session_symptoms(
     turns = _turns(messages)
     required = required_arguments(tools or ())
     found: list[Symptom | None] = []
+    shown: deque[str] = deque(maxlen=8)
     for turn in turns:
         message = turn.message
         found += answer_symptoms(
@@ -61,6 +69,9 @@ def session_symptoms(
             calls_tools=bool(message.get("tool_calls") or message.get("function_call")),
         )
         found += (unusable(call, required) for call in turn.calls)
+        if message.get("tool_calls") or message.get("function_call"):
+            found += (symptom for call in turn.calls for symptom in argument_symptoms(call, turn.prompt, shown))
+        shown += (call.result[:_SHOWN_CHARACTERS] for call in turn.calls if call.result)
     return first_of_each_kind([*found, _same_answer(turns), _tool_loop(turns)])
 
 
@@ -125,11 +136,11 @@ def _same_answer(turns: Sequence[_Turn]) -> Symptom | None:
     last: list[str] = []
     for turn in turns:
         words = [] if turn.calls else _WORD.findall(turn.text.lower())
-        streak = [*streak[-_SAME_ANSWERS:], turn] if _is_same(words, last) else [turn]
+        streak = [*streak[-_SAME_REFUSALS:], turn] if _is_same(words, last) else [turn]
         last = words
         is_asked_alike = len({entry.request for entry in streak}) == 1 and len(turn.request) > _LONGEST_NUDGE
         if (
-            len(streak) >= _SAME_ANSWERS
+            len(streak) >= (_SAME_REFUSALS if _REFUSAL.search(turn.text[:200]) else _SAME_ANSWERS)
             and not is_asked_alike
             and not Context("", turn.prompt).asks(_ASKS_FOR_THE_SAME)
         ):

@@ -1,11 +1,19 @@
 """Reads a turn's tool calls, and says which of them no tool could run."""
 
+import functools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from quantship.gate.symptoms.symptom import Symptom, excerpt
+
+# As Qwen, GLM and MiniMax write them. The name may be what is left of the mark that opened the call.
+_XML_NAME = re.compile(r'(?:<function=|<invoke name=")?([\w.-]{1,100})(?:"?>|\s*(?=<arg_key>))')
+_XML_KEY = re.compile(r'<(?:parameter=|parameter name="|arg_key>)([^<>"]{1,100})(?:"?>|</arg_key>\s*<arg_value>)')
+_XML_VALUE_END = re.compile(r"</(?:parameter|arg_value)>")
+_MARKER = re.compile(r"[<>\[\]|\uff5c\n▁Ġ]")
 
 
 @dataclass
@@ -21,6 +29,21 @@ class Call:
     def __str__(self) -> str:
         return f"{self.name}({self.spelling})"
 
+    @functools.cached_property
+    def values(self) -> list[tuple[str, str]]:
+        """Each plain value at any depth, with its nearest key in lower case."""
+        found = []
+        waiting: list[tuple[str, object]] = [("", self.arguments or {})]
+        while waiting:
+            key, value = waiting.pop()
+            if isinstance(value, Mapping):
+                waiting += ((str(name).lower(), value[name]) for name in sorted(value, key=str, reverse=True))
+            elif isinstance(value, list) and not all(isinstance(item, int) for item in value):
+                waiting += ((key, item) for item in reversed(value))
+            else:
+                found.append((key, str(value)))
+        return found
+
 
 def calls_of(message: Mapping[str, Any]) -> list[Call]:
     # `function_call` is the older form.
@@ -29,9 +52,9 @@ def calls_of(message: Mapping[str, Any]) -> list[Call]:
 
 
 def inline_calls(bodies: Sequence[str]) -> Iterator[Call]:
-    """Calls that stood in raw text. Only those in JSON can be taken apart for every model family."""
+    """Calls that stood in raw text. Those in neither JSON nor XML stay in one piece."""
     for body in bodies:
-        entry = _parse(body)
+        entry = _parse(body) or _parse_xml(body)
         yield _to_call(entry) if entry and "name" in entry else Call(None, "", {"call": body}, body)
 
 
@@ -59,6 +82,15 @@ def _parse(given: object) -> dict[str, Any] | None:
     return dict(value) if isinstance(value, Mapping) else None
 
 
+def _parse_xml(body: str) -> dict[str, Any] | None:
+    name = _XML_NAME.match(body)
+    _, *pieces = _XML_KEY.split(body)
+    if not name or not pieces:
+        return None
+    values = (_XML_VALUE_END.split(piece, 1)[0].strip() for piece in pieces[1::2])
+    return {"name": name[1], "arguments": dict(zip(pieces[::2], values, strict=True))}
+
+
 def required_arguments(tools: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
     """By tool."""
     required = {}
@@ -75,6 +107,8 @@ def unusable(call: Call, required: Mapping[str, Sequence[str]]) -> Symptom | Non
         description = "a tool call whose arguments are no JSON object"
     elif call.name == "?":
         description = "a tool call without a name"
+    elif call.name not in required and _MARKER.search(call.name):
+        description = "a tool call with markup in its name"
     elif not required or not call.name:
         return None
     elif call.name not in required:
