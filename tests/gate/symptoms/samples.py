@@ -152,6 +152,7 @@ BROKEN = {
         "in the middle": STORY + "ha " * 300 + STORY,
         "reserved": "<|reserved_special_token_5|>" * 128,
         "unknown": "My name is" + " ⁇ " * 60,
+        "rows": "? ? ? ? ? ? ?\n" * 20,
         "new lines": "Sure." + "\n" * 100,
         "zeros": "It is " + "0" * 400,
     },
@@ -165,6 +166,7 @@ BROKEN = {
         "byte": "One.<0x0A>Two.",
         "byte level": "TheĠcapitalĠisĠParis.Ċ",
         "sentencepiece": "▁The▁capital▁is▁Paris.",
+        "after a mention": "It ends with <|im_end|> as a rule.<|im_end|>",
         "second close": "<think>Easy.</think>Paris.</think>Paris.",
     },
     "runaway": {

@@ -6,9 +6,11 @@ from typing import NamedTuple
 from quantship.gate.symptoms.floods import periodic_run
 
 _FEWEST_COPIES = 20
+_SHORTEST = 520
 _TAIL = 16_000
 _PROBES = (24, 120)
 _NUMBER = re.compile(r"[0-9]{1,18}")
+_LETTER = re.compile(r"[^\W\d]")
 
 
 class Counting(NamedTuple):
@@ -21,7 +23,7 @@ class Counting(NamedTuple):
 def counting_end(text: str) -> Counting | None:
     # The token limit may have cut the last number.
     tail = text[-_TAIL:].rstrip().rstrip("0123456789")
-    if len(tail) < 400 or not _NUMBER.search(tail, len(tail) - 300):
+    if len(tail) < _SHORTEST or not all(part.search(tail, len(tail) - 300) for part in (_NUMBER, _LETTER)):
         return None
     masked = _NUMBER.sub("00", tail)
     for size in _PROBES:

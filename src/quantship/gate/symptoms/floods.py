@@ -15,7 +15,7 @@ _INVISIBLE_TOKENS = 16
 FOREIGN_TOKENS = 3
 _SAME_TOKENS = 128
 _MOST_ROWS = 32
-_TWO_LETTERS = re.compile(r"[^\W\d_]{2}")
+_EMPTY_CELLS = re.compile(r"[-\s.,+|_#*0oOxX\[\]\u00b7\u2500-\u25ff\u2b1b\u2b1c]{10,}")
 BLANKS = " \t\r\n\u00a0\u00ad\u200b\u200c\u200d\u2060\u3000\ufeff"
 _BLANK = r"\s\u00ad\u200b-\u200f\u2060\ufeff"
 _INVISIBLE = re.compile(f"[{_BLANK}]+")
@@ -82,8 +82,8 @@ def text_flood(context: Context, runs: Sequence[Run]) -> Symptom | None:
 def _is_flood(text: str, run: Run, unit: str, last: int) -> bool:
     size = run.end - run.start
     is_final = last - run.end <= 1 and text[run.end : last] not in ("]", ")", "}", "|", '"')
-    # A row of an empty board: cells of one character.
-    if unit.count("\n") == 1 and len(unit) >= 10 and run.copies <= _MOST_ROWS and not _TWO_LETTERS.search(unit):
+    # A row of an empty board.
+    if unit.count("\n") == 1 and run.copies <= _MOST_ROWS and _EMPTY_CELLS.fullmatch(unit):
         return False
     if size >= last - 2 and (is_final or run.start == 0):
         return run.copies >= 24 or not unit.isdigit()

@@ -90,8 +90,10 @@ def _is_a_noun(text: str, token: re.Match[str]) -> bool:
 def leak(context: Context) -> Symptom | None:
     text = context.text
     explained: set[str] = set()
+    last = len(text.rstrip())
     for token in _CONTROL_TOKEN.finditer(text) if "<" in text or "[" in text or "◁" in text else ():
-        if token[0] in explained or _is_ordinary(text, token):
+        # To speak of a token is no reason to end on it.
+        if (token[0] in explained and token.end() < last) or _is_ordinary(text, token):
             continue
         if not is_mentioned(context, token):
             return Symptom("leak", f"the control token {token[0]}", excerpt(text, token.start() - 100))

@@ -6,7 +6,10 @@ from collections import Counter
 from quantship.gate.symptoms.context import Context
 from quantship.gate.symptoms.symptom import Symptom, excerpt
 
-_LETTERLESS = re.compile(r"""[-0-9 \n.,:;!?()'"]{120,}""")
+_SHORTEST = 120
+_ALPHABET = "0123456789 \n.,:;!?()'\"-"
+_LETTERLESS = re.compile(f"[{re.escape(_ALPHABET)}]{{{_SHORTEST},}}")
+_TO_ZEROS = bytes.maketrans(_ALPHABET.encode(), b"0" * len(_ALPHABET))
 _DIGITS = re.compile(r"[0-9]+")
 _NO_NUMBER = re.compile(r"(?<![\d.])(?:0\d+|\d+\.\d+\.\d+)")
 _CLASH = re.compile(r",\.|\.,| [,.]")
@@ -14,6 +17,9 @@ _ASKS_FOR_MARKS = re.compile(r"\bart\b|\bdraw|ascii|punctuation|emoticon|smile|m
 
 
 def random_digits_or_marks(context: Context) -> Symptom | None:
+    # Many times faster than the search.
+    if b"0" * _SHORTEST not in context.text.encode(errors="ignore").translate(_TO_ZEROS):
+        return None
     for match in _LETTERLESS.finditer(context.text):
         sample = match[0][:600]
         if _is_random_digits(sample):
