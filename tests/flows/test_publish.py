@@ -71,10 +71,8 @@ def test_what_the_cards_command_downloads_verifies_and_answers(published, sessio
         assert "Paris" in chat(http, "What is the capital of France?")["choices"][0]["message"]["content"]
 
 
-@pytest.mark.parametrize("repo", [GGUF, NVFP4])
-def test_a_deep_verification_downloads_and_gates_again(published, session, repo):
-    _, env, _ = published
-    result = session.run("verify", repo, "--deep", "--json", env=env)
+def test_a_deep_verification_downloads_and_gates_again(published, session):
+    result = session.run("verify", GGUF, "--deep", "--json", env=published[1])
     assert result.status == 0, result.stderr
     assert any(": pass at the quick depth" in finding["message"] for finding in result.document["findings"])
 

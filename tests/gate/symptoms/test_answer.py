@@ -113,6 +113,13 @@ def test_any_short_unit_for_ever_is_a_flood(unit):
     assert "flood" in kinds("Sure, " + unit * 240, tokens=256)
 
 
+@pytest.mark.parametrize(
+    ("unit", "kind"), [(" and a most,", "loop"), (" deve", "loop"), ("G", "flood"), (" !", "flood")]
+)
+def test_words_without_end_after_a_sound_opening_are_a_loop(unit, kind):
+    assert kinds("A cup of tea is a simple thing" + unit * 60) == [kind]
+
+
 @given(st.integers(), st.integers(128, 2000))
 def test_random_printable_characters_are_garbage(seed, length):
     assert "garbage" in kinds("".join(random.Random(seed).choices(string.printable[:94], k=length)))

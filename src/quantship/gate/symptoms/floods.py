@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from quantship.gate.symptoms.context import Context
-from quantship.gate.symptoms.symptom import Symptom, excerpt
+from quantship.gate.symptoms.symptom import Kind, Symptom, excerpt
 
 _LONGEST_UNIT = 64
 _PROBE = 12
 _FEWEST_COPIES = 12
+_OPENING = 16
 _INVISIBLE_TOKENS = 16
 FOREIGN_TOKENS = 3
 _SAME_TOKENS = 128
@@ -74,8 +75,11 @@ def text_flood(context: Context, runs: Sequence[Run]) -> Symptom | None:
         if unit.isdecimal() and context.asks_for_digits(run.end - run.start):
             continue
         if unit.strip() and _is_flood(text, run, unit, last) and not context.asks_to_repeat(unit, run.copies):
-            description = f"a flood of {excerpt(unit)!r}, {run.copies:,.0f} times"
-            return Symptom("flood", description, excerpt(text, run.start - 60))
+            # Sound quants of small models get stuck on words. A broken file does so from the start, or on a fragment.
+            is_words = run.start >= _OPENING and any(map(str.isalpha, unit)) and any(map(str.isspace, unit))
+            kind: Kind = "loop" if is_words else "flood"
+            description = f"a {kind} of {excerpt(unit)!r}, {run.copies:,.0f} times"
+            return Symptom(kind, description, excerpt(text, run.start - 60))
     return None
 
 
