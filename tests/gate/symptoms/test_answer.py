@@ -117,7 +117,7 @@ def test_any_short_unit_for_ever_is_a_flood(unit):
     ("unit", "kind"), [(" and a most,", "loop"), (" deve", "loop"), ("G", "flood"), (" !", "flood")]
 )
 def test_words_without_end_after_a_sound_opening_are_a_loop(unit, kind):
-    assert kinds("A cup of tea is a simple thing" + unit * 60) == [kind]
+    assert kinds("A cup of tea is a simple thing" + unit * 130) == [kind]
 
 
 @given(st.integers(), st.integers(128, 2000))
