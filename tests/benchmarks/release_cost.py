@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 QUANTSHIP = Path(sys.executable).with_name("quantship")
+NOT_THE_GATE = ("convert", "quantize", "repack", "split", "benchmark")
 
 
 def help_seconds():
@@ -41,9 +42,14 @@ def release(arguments, home):
             time.sleep(0.5)
         seconds = time.perf_counter() - started
         output.seek(0)
-        nvfp4 = sum(step["seconds"] for step in json.load(output).get("steps", ()) if "NVFP4" in step["step"])
+        document = json.load(output)
+    steps = [(step["step"], step["seconds"]) for step in document.get("steps", ())]
+    nvfp4 = sum(seconds for step, seconds in steps if "NVFP4" in step)
+    gate = [(step, seconds) for step, seconds in steps if not step.startswith(NOT_THE_GATE)]
+    names = [variant["name"] for variant in document["variants"]]
+    gates = ", ".join(f"{name} {sum(seconds for step, seconds in gate if name in step):.0f} s" for name in names)
     memory = ", ".join(f"{name} {peak / 1e6:.0f} MB" for name, peak in peaks.items())
-    return f"exit {process.returncode} after {seconds:.0f} s, {nvfp4:.0f} s of them for NVFP4; {memory}"
+    return f"exit {process.returncode} after {seconds:.0f} s, {nvfp4:.0f} s of them for NVFP4; gates: {gates}; {memory}"
 
 
 if __name__ == "__main__":
