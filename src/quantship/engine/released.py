@@ -43,6 +43,7 @@ def choose_run(released: Released, profile: str | None, engine: EngineName | Non
         status="passed",
     )
     passed = [run for run in entry.runs or (only,) if run.verdict == "pass" or _is_waived(run, entry)]
+    passed.sort(key=lambda run: run.target != target_of(this_machine()))
     matching = [run for run in passed if engine in (None, run.engine) and profile in (None, run.profile.name)]
     if not matching:
         wanted = " ".join(filter(None, (engine and f"in {engine}", profile and f"with the profile {profile}")))

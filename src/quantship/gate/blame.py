@@ -103,6 +103,8 @@ def of_a_variant(report: GateReport, trial: Trial, subject: Subject, source: Sub
         return blamed(report, "unknown", "To tell the file from its server, check the file with --source.")
     if source is None:
         return blamed(report, "unknown", _GIVE_THE_SOURCE)
+    if source.server.engine != server.engine:
+        return blamed(report, "unknown", "The baseline ran in another engine. Set vllm.baseline to always to tell.")
     if report.fidelity and _is_ruined_in_serving(report):
         return blamed(report, "engine", "Its logits are sound when scored, yet what the server generates is ruined.")
     return blamed(report, stage, "The baseline does not do this in the same engine.")

@@ -30,6 +30,8 @@ class Gate:
         self.store = store
         self.settings = settings
         self.origin = origin
+        self._agreements: dict[tuple[str, str], float] = {}
+        """By variant and engine, for the speculative profiles, which are not scored."""
 
     def load(self, trial: Trial, *, is_baseline: bool = False) -> GateReport:
         """Starts the engine, and holds its tokens and its rendering of conversations against the source's."""
@@ -80,7 +82,7 @@ class Gate:
     def variant(self, trial: Trial, baseline: Baseline | None) -> GateReport:
         store, server, settings = self.store, trial.server, self.settings
         subject, source = Subject(store, server, settings), baseline.subject if baseline else None
-        plain = None
+        plain, key = None, (trial.variant, server.engine)
         if trial.plain:
             with trial.plain.in_use():
                 plain = collect_greedy(store, trial.plain, settings)
@@ -93,7 +95,8 @@ class Gate:
             if not trial.plain:
                 scored = scoring.score(store, trial, baseline, settings)
                 report = report.adding(scored.notes, fidelity=scored.fidelity, limits=scored.limits)
-                subject.agreement = scored.fidelity.top_token_agreement if scored.fidelity and report.passed else 1
+                self._agreements[key] = scored.fidelity.top_token_agreement if scored.fidelity and report.passed else 1
+            subject.agreement = self._agreements.get(key, 1)
             report = self._with_behaviour(report, trial, subject, source)
             if plain and (mode := server.profile.speculative) and report.passed:
                 greedy = collect_greedy(store, server, settings)

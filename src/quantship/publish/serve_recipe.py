@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 from quantship.gate.coverage import ran_native_fp4
 from quantship.manifest.model import Manifest, RunEntry, VariantEntry
+from quantship.profile.profile import profiles_for
 from quantship.profile.vllm_recipe import RecipeFacts, vllm_recipe
 from quantship.recipe.model import Recipe
 from quantship.toolchains.vllm import LOCK
@@ -19,8 +20,14 @@ def serve_recipe(manifest: Manifest, export: Export, entry: VariantEntry, recipe
     def is_whole(run: RunEntry) -> bool:
         return contents.scheme != "W4A4" or ran_native_fp4(manifest.provenance(run.release).machine, run.kernels)
 
+    def has_todays_flags(run: RunEntry) -> bool:
+        return run.profile in (each.public() for each in profiles_for(recipe.serve.vllm, entry.name, run.target))
+
     failed_on = {run.target for run in runs if run.profile.required and run.verdict == "fail"}
     passed = [run for run in runs if run.verdict == "pass" and run.target not in failed_on and run.speed]
+    # An earlier release may have run other flags, or another vLLM.
+    passed = [run for run in passed if has_todays_flags(run) and run.engine_version == runs[0].engine_version]
+    first = next(profiles_for(recipe.serve.vllm, entry.name, None)).name
     verified = tuple(dict.fromkeys(run.target for run in passed if is_whole(run)))
     facts = RecipeFacts(
         model=export.model,
@@ -35,7 +42,9 @@ def serve_recipe(manifest: Manifest, export: Export, entry: VariantEntry, recipe
         vllm_version=runs[0].engine_version if runs else recipe.vllm.version or LOCK.version_of("vllm"),
         verified_targets=verified,
         weights_only_targets=tuple(dict.fromkeys(run.target for run in passed if run.target not in verified)),
-        failed_profiles=tuple(run.profile.name for run in runs if run.verdict == "fail" and not run.profile.required),
+        failed_profiles=tuple(
+            dict.fromkeys(r.profile.name for r in runs if r.verdict == "fail" and r.profile.name != first)
+        ),
         drafts={
             run.profile.speculative.mode: (run.draft.repo, run.draft.commit)
             for run in runs

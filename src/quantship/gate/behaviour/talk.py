@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from quantship.engine.client import Client
+from quantship.engine.client import Client, RequestRefusedError
 from quantship.engine.endpoint import Endpoint
 from quantship.engine.reply import Reply
 from quantship.engine.server import EngineCrashError, Needs, Server, Traits
@@ -50,13 +51,22 @@ class Talk:
         """Room for reasoning is given only where it is needed, since a looping answer would fill it too."""
         reply = self.client.reply(route, request | {"max_tokens": max_tokens})
         is_reasoning = reply.reasoning or (route == CHAT and "think>" in reply.content)
-        if reply.finish_reason == "length" and is_reasoning:
+        if reply.finish_reason == "length" and (is_reasoning or (route == CHAT and self._opens_thinking(request))):
             wanted = max_tokens + self.settings.reasoning_tokens
             room = self.context_tokens - (reply.prompt_tokens or 0) - 1 if self.context_tokens else wanted
             longer = self.client.reply(route, request | {"max_tokens": max(max_tokens, min(wanted, room))})
             reply = reply if is_too_long(longer) else longer
         self.stall = self.stall or (reply.error if reply.stalled else None)
         return reply
+
+    def _opens_thinking(self, request: dict[str, Any]) -> bool:
+        """Without a reasoning parser, vLLM gives as content what follows a <think> that the template wrote."""
+        asked = {key: request[key] for key in ("messages", "tools", "chat_template_kwargs") if key in request}
+        with suppress(RequestRefusedError, ValueError, LookupError, TypeError):
+            # llama-server, which parses reasoning by itself, finds no tokens in such a request.
+            if tail := self.client.post("/tokenize", asked)["tokens"][-8:]:
+                return str(self.client.post("/detokenize", {"tokens": tail})["prompt"]).rstrip().endswith("<think>")
+        return False
 
 
 def is_too_long(reply: Reply) -> bool:

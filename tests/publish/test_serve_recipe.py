@@ -1,0 +1,30 @@
+"""The serve recipe of a checkpoint that several releases have measured."""
+
+import yaml
+
+from quantship.profile.profile import profiles_for
+from quantship.publish.serve_recipe import serve_recipe
+from quantship.recipe.model import Recipe
+from quantship.store.step import StoredFile
+from quantship.target.machine import Gpu
+from quantship.variant.modelopt.export import Export
+
+
+def test_a_target_is_verified_only_for_the_flags_and_profiles_that_passed_there(workshop):
+    serving = {"speculative": {"lookup": {"method": "ngram"}}, "profiles": {"a": {}, "b": {"speculative": "lookup"}}}
+    release = workshop.release("NVFP4", serve={"vllm": serving})
+    manifest, entry = release.manifest, release.manifest.variants[1]
+    plain, speculative = profiles_for(Recipe.model_validate(manifest.recipe).serve.vllm, "NVFP4", None)
+    files = {file.path: StoredFile(release.folder / file.path, file.size_bytes, file.sha256) for file in entry.files}
+    machine = manifest.machine.model_copy(update={"gpus": (Gpu(name="B", memory_bytes=1, compute_capability=(10, 0)),)})
+
+    def run(target, profile, verdict="pass"):
+        facts = {"engine": "vllm", "engine_version": "0.35.0", "kernels": ("CUTLASS",), "verdict": verdict}
+        return entry.runs[0].model_copy(update={"target": target, "profile": profile, **facts})
+
+    runs = (run("gb200", plain), run("h100", plain.model_copy(update={"args": ("--enforce-eager",)})))
+    runs += (run("dgx-spark", plain), run("dgx-spark", speculative, "fail"))
+    manifest, entry = manifest.model_copy(update={"machine": machine}), entry.model_copy(update={"runs": runs})
+    recipe = yaml.safe_load(serve_recipe(manifest, Export("m", "NVFP4", release.folder, files), entry))
+    assert [name for name, mark in recipe["meta"]["hardware"].items() if mark == "verified"] == ["gb200"]
+    assert recipe["features"] == {}
