@@ -149,7 +149,7 @@ BROKEN = {
     "flood": {
         "short": "G" * 31,
         "late": STORY + "!" * 85,
-        "in the middle": STORY + "ha" * 300 + STORY,
+        "in the middle": STORY + "?" * 300 + STORY,
         "reserved": "<|reserved_special_token_5|>" * 128,
         "unknown": "My name is" + " ⁇ " * 60,
         "rows": "? ? ? ? ? ? ?\n" * 20,

@@ -114,7 +114,7 @@ def test_any_short_unit_for_ever_is_a_flood(unit):
 
 
 @pytest.mark.parametrize(
-    ("unit", "kind"), [(" and a most,", "loop"), (" deve", "loop"), ("G", "flood"), (" !", "flood")]
+    ("unit", "kind"), [(" and a most,", "loop"), ("-like", "loop"), ("G", "flood"), (" !", "flood")]
 )
 def test_words_without_end_after_a_sound_opening_are_a_loop(unit, kind):
     assert kinds("A cup of tea is a simple thing" + unit * 130) == [kind]
