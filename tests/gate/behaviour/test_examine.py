@@ -56,6 +56,12 @@ def test_an_unclear_rate_is_settled_by_more_samples_of_both(compare):
     assert (severities(report), rate.samples > 32, rate.source_failed) == ({"loop": "error"}, True, 0)
 
 
+def test_loops_on_one_prompt_alone_are_a_warning(compare):
+    script = but(lambda request: "Lisbon" in prompt_of(request), Turn(LOOP))
+    report = compare(script, sound, ["fix-a-bug", "look-for-nothing", "plan-a-trip"], thinking="requested")
+    assert (severities(report), report.rates[0].failed) == ({"loop": "warning"}, 7)
+
+
 def test_six_new_loops_in_sixteen_reject_at_once(compare):
     asked = [shipped_probes()[name].ask for name in OPEN[:6]]
     assert not compare(but(lambda request: prompt_of(request) in asked, Turn(LOOP)), sound, depth="quick").passed

@@ -109,8 +109,8 @@ def test_reasoning_is_judged_like_content():
 
 
 @given(st.text(min_size=1, max_size=12))
-def test_any_short_unit_for_ever_is_a_flood(unit):
-    assert "flood" in kinds("Sure, " + unit * 240, tokens=256)
+def test_any_short_unit_for_ever_is_a_flood_or_a_loop(unit):
+    assert {"flood", "loop"} & set(kinds("Sure, " + unit * 240, tokens=256))
 
 
 @pytest.mark.parametrize(
@@ -118,6 +118,10 @@ def test_any_short_unit_for_ever_is_a_flood(unit):
 )
 def test_words_without_end_after_a_sound_opening_are_a_loop(unit, kind):
     assert kinds("A cup of tea is a simple thing" + unit * 130) == [kind]
+
+
+def test_from_the_start_a_phrase_is_a_loop_and_one_word_a_flood():
+    assert (kinds("Bravo," + " e porta," * 40), kinds("The" + " the" * 100)) == (["loop"], ["flood"])
 
 
 @given(st.integers(), st.integers(128, 2000))

@@ -85,6 +85,9 @@ def judge(
             margin = max(rule.margin, 1 - agreement**2) if kind in _WRONG else rule.margin
             found = standing(len(failing), len(their_failing), len(samples), margin)
             found = max([found, *_at_each_length(kind, samples, theirs, margin)], key=get_args(Standing).index)
+            # Draws of one prompt are alike, and rounding can tip a small model into a loop on any one.
+            if kind == "loop" and found == "worse" and len({s.probe.name for s in new}) == 1 < len(exercise.probes):
+                found = "unclear"
             if _needs_no_rate(kind, new, bool(their_failing), len(samples), is_chat):
                 found = "worse"
             result.is_unclear |= found == "unclear"

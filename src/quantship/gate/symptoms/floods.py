@@ -12,6 +12,7 @@ _LONGEST_UNIT = 64
 _PROBE = 12
 _FEWEST_COPIES = 12
 _OPENING = 16
+_WORD = re.compile(r"[^\W\d_]+")
 _WORDS = re.compile(r"(?=[\W_]*[^\W_])[\w\s,.:;!?'*-]+")
 _INVISIBLE_TOKENS = 16
 FOREIGN_TOKENS = 3
@@ -76,8 +77,9 @@ def text_flood(context: Context, runs: Sequence[Run]) -> Symptom | None:
         if unit.isdecimal() and context.asks_for_digits(run.end - run.start):
             continue
         if unit.strip() and _is_flood(text, run, unit, last) and not context.asks_to_repeat(unit, run.copies):
-            # Sound quants of small models get stuck on words. A broken file does so from the start, or on a mark.
-            is_words = run.start >= _OPENING and len(unit) > 1 and _WORDS.fullmatch(unit)
+            # Sound quants of small models get stuck on words. A broken file floods with marks, or with one word.
+            is_phrase = len(set(_WORD.findall(unit * 3)[1:-1])) > 1
+            is_words = (is_phrase or run.start >= _OPENING) and len(unit) > 1 and _WORDS.fullmatch(unit)
             kind: Kind = "loop" if is_words else "flood"
             description = f"a {kind} of {excerpt(unit)!r}, {run.copies:,.0f} times"
             return Symptom(kind, description, excerpt(text, run.start - 60))
