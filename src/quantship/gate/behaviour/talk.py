@@ -61,7 +61,7 @@ class Talk:
 
     def _opens_thinking(self, request: dict[str, Any]) -> bool:
         """Without a reasoning parser, vLLM gives as content what follows a <think> that the template wrote."""
-        asked = {key: request[key] for key in ("messages", "tools", "chat_template_kwargs") if key in request}
+        asked = {key: value for key, value in request.items() if key in ("messages", "tools", "chat_template_kwargs")}
         with suppress(RequestRefusedError, ValueError, LookupError, TypeError):
             # llama-server, which parses reasoning by itself, finds no tokens in such a request.
             if tail := self.client.post("/tokenize", asked)["tokens"][-8:]:
