@@ -43,7 +43,7 @@ def not_run(result):
 def test_a_sound_file_passes_every_kind_of_check_beside_its_source(check, q4):
     result = check(q4, "--source", SMOLLM, gate={"probes": SOME_OF_EACH, "answer_tokens": 64})
     assert (result.status, result.document["blame"]) == (0, None), result.stderr
-    assert not_run(result) == {"long_answers", "thinking", "tools"}
+    assert not_run(result) == {"long_answers", "thinking", "tools", "regression"}
     assert 0 < result.document["source_fidelity"]["kld"] < result.document["fidelity"]["kld"] / 10
     lines = list(map(json.loads, Path(result.document["transcripts_path"]).read_text().splitlines()))
     assert {line["probe"] for line in lines} == set(SOME_OF_EACH.split(", "))

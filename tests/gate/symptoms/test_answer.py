@@ -120,7 +120,8 @@ def test_words_without_end_after_a_sound_opening_are_a_loop(unit, kind):
     assert kinds("A cup of tea is a simple thing" + unit * 130) == [kind]
 
 
-def test_from_the_start_a_phrase_is_a_loop_and_one_word_a_flood():
+def test_a_phrase_is_a_loop_unless_it_is_the_whole_answer_and_one_word_or_fragment_is_a_flood():
+    assert (kinds(" Dame Windows\n" * 40), kinds("A cup of tea is a " + "Egyptapping" * 40)) == (["flood"], ["flood"])
     assert (kinds("Bravo," + " e porta," * 40), kinds("The" + " the" * 100)) == (["loop"], ["flood"])
 
 

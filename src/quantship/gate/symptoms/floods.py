@@ -11,7 +11,7 @@ from quantship.gate.symptoms.symptom import Kind, Symptom, excerpt
 _LONGEST_UNIT = 64
 _PROBE = 12
 _FEWEST_COPIES = 12
-_OPENING = 16
+_FIRST_WORD, _OPENING = 4, 16
 _WORD = re.compile(r"[^\W\d_]+")
 _WORDS = re.compile(r"(?=[\W_]*[^\W_])[\w\s,.:;!?'*-]+")
 _INVISIBLE_TOKENS = 16
@@ -77,13 +77,16 @@ def text_flood(context: Context, runs: Sequence[Run]) -> Symptom | None:
         if unit.isdecimal() and context.asks_for_digits(run.end - run.start):
             continue
         if unit.strip() and _is_flood(text, run, unit, last) and not context.asks_to_repeat(unit, run.copies):
-            # Sound quants of small models get stuck on words. A broken file floods with marks, or with one word.
-            is_phrase = len(set(_WORD.findall(unit * 3)[1:-1])) > 1
-            is_words = (is_phrase or run.start >= _OPENING) and len(unit) > 1 and _WORDS.fullmatch(unit)
-            kind: Kind = "loop" if is_words else "flood"
+            kind: Kind = "loop" if _is_stuck_on_words(unit, run.start) else "flood"
             description = f"a {kind} of {excerpt(unit)!r}, {run.copies:,.0f} times"
             return Symptom(kind, description, excerpt(text, run.start - 60))
     return None
+
+
+def _is_stuck_on_words(unit: str, start: int) -> bool:
+    """Small sound models do that, once under way. A broken file repeats marks or fragments, or never begins."""
+    is_phrase = len(set(_WORD.findall(unit * 3)[1:-1])) > 1
+    return bool(_WORDS.fullmatch(unit)) and not unit.isalnum() and start >= (_FIRST_WORD if is_phrase else _OPENING)
 
 
 def _is_flood(text: str, run: Run, unit: str, last: int) -> bool:
