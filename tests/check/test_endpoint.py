@@ -23,6 +23,8 @@ from tests.support.scripted_models import (
 )
 from tests.support.scripted_server import ScriptedServer, Turn
 
+pytestmark = pytest.mark.slow
+
 
 def check(*arguments):
     result = CliRunner().invoke(app, ["check", *map(str, arguments), "--json"])

@@ -20,6 +20,8 @@ from quantship.source.source import resolve_source
 from quantship.toolchains.vllm import Vllm
 from tests.support.files import checkpoint_files, write_files
 
+pytestmark = pytest.mark.slow
+
 SCRIPTED = Path(__file__).parents[1] / "support" / "scripted_vllm.py"
 WORKER = "(EngineCore pid=7) ERROR 12-25 10:00:00 [core.py:1] "
 LAST_LINE = "\nRuntimeError: Engine core initialization failed. See root cause above."

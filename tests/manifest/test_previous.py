@@ -20,6 +20,8 @@ from tests.support.files import as_artifact, checkpoint_files, write_files, writ
 from tests.support.scripted_models import LOOP, at_times, but, prompt_of, sound
 from tests.support.scripted_server import ScriptedServer, Turn
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = GateSettings(thinking="disabled")
 
 

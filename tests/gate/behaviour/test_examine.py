@@ -9,6 +9,8 @@ from quantship.recipe.gate import GateSettings
 from tests.support.scripted_models import GARBAGE, LOOP, at_times, but, can_read, prompt_of, reading, sound
 from tests.support.scripted_server import ScriptedServer, Turn
 
+pytestmark = pytest.mark.slow
+
 OPEN = [name for name, probe in shipped_probes().items() if probe.depth == "quick" and not probe.image]
 FACTS = [name for name, probe in shipped_probes().items() if probe.expect and probe.depth == "standard"]
 
