@@ -3,13 +3,12 @@
 import functools
 import importlib.metadata
 import io
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from quantship.card.table import fidelity_of, is_comparable, ordered, timed_runs
-from quantship.files import sha256_json
+from quantship.files import sha256_json, write_atomically
 from quantship.manifest.model import Manifest
 from quantship.manifest.names import QUALITY_PLOT, SPEED_PLOT
 from quantship.variant.names import CHECKPOINT_VARIANTS
@@ -87,10 +86,7 @@ def _kept(home: Path, draw: Callable[..., None], data: tuple[Any, ...]) -> bytes
     key = sha256_json([draw.__name__, data, _METHOD, importlib.metadata.version("matplotlib")])
     path = home / "store" / "plots" / f"{key[:32]}.png"
     if not path.is_file():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f".{uuid.uuid4().hex}")
-        temporary.write_bytes(_drawn(draw, data))
-        temporary.replace(path)
+        write_atomically(path, _drawn(draw, data))
     return path.read_bytes()
 
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, JsonValue, field_validator
 
 from quantship.benchmark.speed import Speed
+from quantship.files import sha256_json
 from quantship.frozen import Frozen
 from quantship.gate.report import Blame, Fidelity, Finding, NotRun, Rate, Verdict
 from quantship.profile.profile import EngineName, Profile
@@ -138,6 +139,10 @@ class VariantEntry(Frozen):
     speed: Speed | None = None
     transcripts: str | None = None
     runs: tuple[RunEntry, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        return sha256_json([file.sha256 for file in self.files])
 
     @property
     def releases(self) -> set[str | None]:

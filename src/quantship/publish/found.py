@@ -5,7 +5,7 @@ from pathlib import Path
 from quantship.errors import InputError
 from quantship.manifest.folders import Folder, find_release
 from quantship.manifest.merge import combine
-from quantship.manifest.model import MANIFEST_NAME, Manifest
+from quantship.manifest.model import Manifest
 from quantship.publish.remote import Remote, has_tag, read_remote
 from quantship.publish.retry import retrying
 from quantship.recipe.publish import is_hub_name
@@ -29,6 +29,4 @@ def find(home: Path, name: str) -> list[Folder] | Remote:
 def manifest_of(found: list[Folder] | Remote) -> Manifest:
     if isinstance(found, list):
         return combine([folder.manifest for folder in found])
-    if manifest := retrying(found.repo.id, lambda: found.manifest):
-        return manifest
-    raise InputError(f"{found.repo.id} has no {MANIFEST_NAME}.", "Give a repo that quantship has published to.")
+    return retrying(found.repo.id, found.required_manifest)

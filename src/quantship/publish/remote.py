@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, constants
 from huggingface_hub import errors as hub_errors
 
+from quantship.errors import InputError
 from quantship.manifest.model import MANIFEST_NAME, FileEntry, Manifest
 from quantship.manifest.released import parse_manifest
 from quantship.process import without_credentials
@@ -31,6 +32,11 @@ class Remote:
     @cached_property
     def _small_files(self) -> dict[str, str]:
         return {}
+
+    def required_manifest(self) -> Manifest:
+        if self.manifest is None:
+            raise InputError(f"{self.repo.id} has no {MANIFEST_NAME}.", "Give a repo that quantship has published to.")
+        return self.manifest
 
     def sha256(self, path: str) -> str:
         """The Hub knows it of a large file. A small one is fetched."""

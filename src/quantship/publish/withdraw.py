@@ -9,7 +9,6 @@ from huggingface_hub.utils import disable_progress_bars
 
 from quantship import progress
 from quantship.errors import InputError, did_you_mean
-from quantship.files import sha256_json
 from quantship.manifest import merge
 from quantship.manifest.model import MANIFEST_NAME, Manifest, VariantEntry
 from quantship.publish.commit import as_successor, commit, damage, finish, removals, rendered
@@ -25,7 +24,7 @@ _RESTORE = "Restore "
 
 def withdrawn_tag(entry: VariantEntry) -> str:
     """It keeps a scheduled build from publishing the same bytes again, whatever becomes of the manifest."""
-    return f"withdrawn-{sha256_json([file.sha256 for file in entry.files])[:12]}"
+    return f"withdrawn-{entry.digest[:12]}"
 
 
 def withdraw(home: Path, repo: str, variants: Sequence[str], reason: str) -> Shipment:
@@ -38,7 +37,7 @@ def withdraw(home: Path, repo: str, variants: Sequence[str], reason: str) -> Shi
 
     def attempt() -> Shipment:
         remote = read_remote(repo)
-        current = _manifest_of(remote)
+        current = remote.required_manifest()
         if there := [entry for entry in current.released if entry.name in names]:
             _mark(remote, there)
             pulled = [entry.name for entry in there]
@@ -63,7 +62,7 @@ def restore(repo: str, tag: str | None, reason: str | None) -> Shipment:
     if not retrying(repo, partial(has_tag, repo, tag)):
         raise InputError(f"{repo} has no tag {tag}.", "Its page on the Hub lists them.")
     earlier = retrying(repo, partial(read_remote, repo, tag))
-    wanted = retrying(repo, partial(_manifest_of, earlier))
+    wanted = retrying(repo, earlier.required_manifest)
     if errors := retrying(repo, partial(damage, earlier)):
         raise InputError(f"{repo} at {tag} does not match its manifest: {errors[0].message}", "Restore another tag.")
     if not before.is_private and any(entry.clearance == "private" for entry in wanted.released):
@@ -72,7 +71,7 @@ def restore(repo: str, tag: str | None, reason: str | None) -> Shipment:
     def attempt() -> Shipment:
         api, remote = HfApi(), read_remote(repo)
         kept = {entry.files for entry in wanted.released}
-        _mark(remote, [entry for entry in _manifest_of(remote).released if entry.files not in kept])
+        _mark(remote, [entry for entry in remote.required_manifest().released if entry.files not in kept])
         paths = (*(file.path for file in wanted.files), MANIFEST_NAME)
         changed = (path for path in paths if remote.repo.files.get(path) != earlier.repo.files[path])
         copies = [CommitOperationCopy(path, path, src_revision=earlier.repo.commit) for path in changed]
@@ -109,12 +108,6 @@ def _open(repo: str) -> tuple[Remote, Manifest]:
     def attempt() -> tuple[Remote, Manifest]:
         HfApi().auth_check(repo, write=True)
         remote = read_remote(repo)
-        return remote, _manifest_of(remote)
+        return remote, remote.required_manifest()
 
     return retrying(repo, attempt)
-
-
-def _manifest_of(remote: Remote) -> Manifest:
-    if remote.manifest is None:
-        raise InputError(f"{remote.repo.id} has no {MANIFEST_NAME}.", "Give a repo that quantship has published to.")
-    return remote.manifest

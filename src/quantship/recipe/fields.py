@@ -35,6 +35,13 @@ def lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
+def switch_word(value: object, on: str) -> object:
+    """For a key that takes `on`, `none` or a path. YAML reads yes, no and nothing by itself."""
+    if value is None or isinstance(value, bool):
+        return on if value else "none"
+    return value.lower() if isinstance(value, str) and value.lower() in (on, "none") else value
+
+
 def as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 

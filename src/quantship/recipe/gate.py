@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 
 from quantship.errors import did_you_mean
 from quantship.frozen import Frozen
-from quantship.recipe.fields import LocalPath, Names, TargetNames, as_list, split_names, upper
+from quantship.recipe.fields import LocalPath, Names, TargetNames, as_list, split_names, switch_word, upper
 
 Depth = Literal["static", "quick", "standard", "soak"]
 Thinking = Literal["disabled", "requested", "forced"]
@@ -70,9 +70,7 @@ class GateSettings(Frozen):
     @field_validator("previous", mode="before")
     @classmethod
     def _yaml_words(cls, value: object) -> object:
-        if value is None or isinstance(value, bool):
-            return "auto" if value else "none"
-        return value.lower() if isinstance(value, str) and value.lower() in ("auto", "none") else value
+        return switch_word(value, "auto")
 
     def reaches(self, depth: Depth) -> bool:
         order = get_args(Depth)

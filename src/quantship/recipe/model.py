@@ -15,7 +15,17 @@ from pydantic import (
 )
 
 from quantship.frozen import Frozen
-from quantship.recipe.fields import LocalPath, Names, Packages, Private, Strings, TargetNames, beside_the_recipe, upper
+from quantship.recipe.fields import (
+    LocalPath,
+    Names,
+    Packages,
+    Private,
+    Strings,
+    TargetNames,
+    beside_the_recipe,
+    switch_word,
+    upper,
+)
 from quantship.recipe.gate import GateSettings
 from quantship.recipe.modelopt import ModelOptSettings
 from quantship.recipe.publish import PublishSettings
@@ -70,9 +80,7 @@ class GgufSettings(Frozen):
     @field_validator("imatrix", mode="before")
     @classmethod
     def _yaml_words(cls, value: object) -> object:
-        if value is None or isinstance(value, bool):
-            return "compute" if value else "none"
-        return value.lower() if isinstance(value, str) and value.lower() in ("compute", "none") else value
+        return switch_word(value, "compute")
 
 
 def _listed(value: object) -> object:

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from quantship.files import sha256_json
 from quantship.manifest.model import MANIFEST_NAME, VariantEntry
 from quantship.tracking.events import Shipped
 from quantship.tracking.experiment import IDENTITY, Experiment
@@ -64,7 +63,7 @@ def _tags(event: Shipped, entry: VariantEntry, run: "Run") -> dict[str, str]:
 
 def _register(client: "MlflowClient", event: Shipped, entry: VariantEntry, runs: list["Run"]) -> str | None:
     """A version is a set of bytes. One that was built with another MLflow has no run here, and is left out."""
-    name, files = model_name(event.repo, entry.name), sha256_json([file.sha256 for file in entry.files])
+    name, files = model_name(event.repo, entry.name), entry.digest
     own = next((run for run in runs if run.data.tags[IDENTITY] == f"{entry.release}/{entry.name}"), None)
     version = next(iter(client.search_model_versions(f"name = '{name}' AND tags.files_sha256 = '{files}'")), None)
     tags = {"verdict": entry.verdict, "release": str(entry.release), **_waiver_tags(entry)}
