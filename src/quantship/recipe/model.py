@@ -130,6 +130,13 @@ class LlamaCppSettings(Frozen):
         return self
 
 
+class ResourceSettings(Frozen):
+    side_by_side: PositiveInt | None = None
+    """The most variants that are worked on at once. Left out, what the cores, the GPUs and the memory allow."""
+    low_disk: bool = False
+    """Uploads each variant as soon as it has passed, and deletes it here. It takes --publish."""
+
+
 class Recipe(Frozen):
     version: Literal[1] = 1
     variants: Annotated[Names, Field(min_length=1)] | None = None
@@ -147,6 +154,7 @@ class Recipe(Frozen):
     vllm: VllmSettings = VllmSettings()
     serve: ServeSettings = ServeSettings()
     publish: PublishSettings = PublishSettings()
+    resources: ResourceSettings = ResourceSettings()
 
     @model_validator(mode="before")
     @classmethod

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +25,8 @@ class Step:
     model: str
     variant: str
     inputs: Mapping[str, object]
+    device: Callable[[], AbstractContextManager[object]] = field(default=nullcontext, compare=False)
+    """What it holds while it is built."""
 
     def detailed(self, detail: str) -> "Step":
         """One of several of its kind on the same variant."""

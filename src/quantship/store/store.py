@@ -27,14 +27,19 @@ class Store:
         """`resumable` keeps what an interrupted attempt left, for a builder that checks it."""
         folder = self.home / "store" / step.kind / step.folder_name
         with locked(folder, f"finish {step.title}"):
-            record = _intact_record(folder)
-            if record:
-                progress.reporter().reused(step.title)
-                self.runs.append(StepRun(step=step.title, reused=True))
-            else:
-                record = self._build(step, build, folder, resumable)
+            record = self._reuse(step, folder)
+        if not record:
+            # The device first: a run that has it may need this step, and neither could go on.
+            with step.device(), locked(folder, f"finish {step.title}"):
+                record = self._reuse(step, folder) or self._build(step, build, folder, resumable)
         files = {name: StoredFile(folder / name, file.size_bytes, file.sha256) for name, file in record.files.items()}
         return Output(folder, files)
+
+    def _reuse(self, step: Step, folder: Path) -> StepRecord | None:
+        if record := _intact_record(folder):
+            progress.reporter().reused(step.title)
+            self.runs.append(StepRun(step=step.title, reused=True))
+        return record
 
     def _build(self, step: Step, build: Builder, folder: Path, resumable: bool) -> StepRecord:
         partial = folder.with_name(f"{folder.name}.partial")

@@ -1,0 +1,1 @@
+"""What a model needs of memory, layer by layer, and how its layers are best spread over devices."""
