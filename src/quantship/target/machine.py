@@ -6,7 +6,8 @@ import platform
 import re
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -77,25 +78,48 @@ def _usable_cores() -> int:
 
 
 def _nvidia_gpus() -> tuple[Gpu, ...]:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return ()
-    try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    # NVML names the whole GPU, of which a slice has a part of the speed.
+    mark = " MIG" if "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", "") else ""
+    with suppress(pynvml.NVMLError), visible_gpus() as handles:
         return tuple(
             Gpu(
-                name=pynvml.nvmlDeviceGetName(handle),
-                memory_bytes=_gpu_memory_bytes(handle),
+                name=pynvml.nvmlDeviceGetName(handle) + mark,
+                memory_bytes=None if mark else _gpu_memory_bytes(handle),
                 compute_capability=pynvml.nvmlDeviceGetCudaComputeCapability(handle),
             )
-            for index, handle in enumerate(handles)
-            if _is_visible(index, pynvml.nvmlDeviceGetUUID(handle))
+            for handle in handles.values()
         )
-    except pynvml.NVMLError:
-        return ()
+    return ()
+
+
+@functools.cache
+def gpu_ids() -> tuple[str, ...]:
+    """Of `this_machine().gpus`, as CUDA_VISIBLE_DEVICES takes them. They stay out of the manifest."""
+    with suppress(pynvml.NVMLError), visible_gpus() as handles:
+        return tuple(handles)
+    return ()
+
+
+@contextmanager
+def visible_gpus() -> Iterator[dict[str, object]]:
+    """NVML's handles, by UUID. NVML ignores CUDA_VISIBLE_DEVICES; the engines do not."""
+    pynvml.nvmlInit()
+    try:
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        every = {pynvml.nvmlDeviceGetUUID(handle): handle for handle in handles}
+        names = os.environ.get("CUDA_VISIBLE_DEVICES")
+        yield every if names is None else dict(_named(every, [name.strip() for name in names.split(",")]))
     finally:
         pynvml.nvmlShutdown()
+
+
+def _named(every: dict[str, object], names: list[str]) -> Iterator[tuple[str, object]]:
+    for name in filter(None, names):
+        if name.startswith("MIG-"):
+            yield from ((name, handle) for handle in list(every.values())[:1])
+        for index, (uuid, handle) in enumerate(every.items()):
+            if name == str(index) or uuid.startswith(name):
+                yield uuid, handle
 
 
 def _gpu_memory_bytes(handle: object) -> int | None:
@@ -103,12 +127,3 @@ def _gpu_memory_bytes(handle: object) -> int | None:
         return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
     except pynvml.NVMLError:
         return None
-
-
-def _is_visible(index: int, uuid: str) -> bool:
-    """NVML ignores CUDA_VISIBLE_DEVICES; the engine does not."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return True
-    names = [name.strip() for name in visible.split(",")]
-    return any(name == str(index) or name.startswith("MIG-") or (name and uuid.startswith(name)) for name in names)
