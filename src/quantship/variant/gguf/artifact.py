@@ -84,8 +84,8 @@ def read_gguf(artifact: Artifact) -> Gguf:
     return read_parts([file.path for file in artifact.files])
 
 
-def read_parts(paths: Sequence[Path]) -> Gguf:
-    headers = tuple(map(read_header, paths))
+def read_parts(paths: Sequence[Path], *, needs_data: bool = True) -> Gguf:
+    headers = tuple(read_header(path, needs_data=needs_data) for path in paths)
     tensors: dict[str, Tensor] = {}
     for tensor in (tensor for header in headers for tensor in header.tensors):
         if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:

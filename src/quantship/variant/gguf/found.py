@@ -24,18 +24,28 @@ _NO_MODEL_ARCHITECTURES = {"clip": _NO_MODELS["mmproj"], "controlvector": "a con
 
 def open_gguf(home: Path, path: Path) -> Artifact:
     """`path` is the file, or any part of a split one."""
+    paths, gguf = open_headers(path)
+    hashes = hash_user_files(home, paths, "read the GGUF")
+    files = tuple(StoredFile(part, part.stat().st_size, sha256) for part, sha256 in zip(paths, hashes, strict=True))
+    return Artifact(model_of(path), variant_of(gguf, stem_of(path)), files)
+
+
+def open_headers(path: Path, *, needs_data: bool = True) -> tuple[list[Path], Gguf]:
+    """The model's parts and their headers. It reads no weights."""
     # Links stay as they are: in the Hub's cache, only they have the parts' names.
     path = path.expanduser().absolute()
     _require_gguf(path)
-    paths = _parts(path)
-    gguf = read_parts(paths)
+    paths = _parts(path, needs_data)
+    gguf = read_parts(paths, needs_data=needs_data)
     if kind := _NO_MODELS.get(gguf.text("general.type")) or _NO_MODEL_ARCHITECTURES.get(gguf.architecture):
         raise InputError(f"{path.name} is {kind}, not a model.", "Give the model's own GGUF.")
     if not gguf.tensors:
         raise BadArtifactError("file", f"{path.name} holds no tensors.")
-    hashes = hash_user_files(home, paths, "read the GGUF")
-    files = tuple(StoredFile(part, part.stat().st_size, sha256) for part, sha256 in zip(paths, hashes, strict=True))
-    return Artifact(_TYPE_AT_THE_END.sub("", stem_of(path))[:100] or "model", _variant(gguf, stem_of(path)), files)
+    return paths, gguf
+
+
+def model_of(path: Path) -> str:
+    return _TYPE_AT_THE_END.sub("", stem_of(path))[:100] or "model"
 
 
 def stem_of(path: Path) -> str:
@@ -68,8 +78,8 @@ def _what_it_is(start: bytes) -> tuple[str, str]:
     return f": it begins with {start[:4]!r}", "Give the path of a GGUF file."
 
 
-def _parts(path: Path) -> list[Path]:
-    count = read_header(path).metadata.get("split.count")
+def _parts(path: Path, needs_data: bool) -> list[Path]:
+    count = read_header(path, needs_data=needs_data).metadata.get("split.count")
     if not isinstance(count, int) or count <= 1:
         return [path]
     match = _PART.fullmatch(path.name)
@@ -83,7 +93,7 @@ def _parts(path: Path) -> list[Path]:
     return paths
 
 
-def _variant(gguf: Gguf, stem: str) -> str:
+def variant_of(gguf: Gguf, stem: str) -> str:
     name = gguf.declared_type or next(iter(type_shares(gguf.tensors.values())), "unknown")
     if name == NVFP4:
         return NVFP4_GGUF

@@ -87,9 +87,10 @@ class _Entry(NamedTuple):
     offset: int
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, *, needs_data: bool = True) -> Header:
+    """Without `needs_data`, the file may end anywhere after its header."""
     with _parser(path, 0) as parser:
-        return parser.header()
+        return parser.header(needs_data)
 
 
 @contextmanager
@@ -110,7 +111,7 @@ class _Parser:
         self.data = data
         self.position = position
 
-    def header(self) -> Header:
+    def header(self, needs_data: bool) -> Header:
         if (magic := self.read(4)) != MAGIC:
             raise ValueError(f"it begins with {magic!r}, not with {MAGIC!r}")
         if (version := self.scalar("I")) not in VERSIONS:
@@ -126,11 +127,11 @@ class _Parser:
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment <= 0 or alignment.bit_count() != 1:
             raise ValueError("its alignment is no power of two")
-        tensors, end = self.tensors(entries, alignment)
+        tensors, end = self.tensors(entries, alignment, needs_data)
         arrays = {key: value for key, value in pairs if isinstance(value, Array)}
         return Header(metadata, tensors, arrays, max(0, len(self.data) - end))
 
-    def tensors(self, entries: list[_Entry], alignment: int) -> tuple[list[Tensor], int]:
+    def tensors(self, entries: list[_Entry], alignment: int, needs_data: bool) -> tuple[list[Tensor], int]:
         """Each begins where the one before it ends. Returns them, and where the last one ends."""
         start = position = _padded(self.position, alignment)
         ends = [*(start + entry.offset for entry in entries[1:]), len(self.data)]
@@ -140,7 +141,7 @@ class _Parser:
                 expected = f"{position - start:,}, where the tensor before it ends"
                 raise ValueError(f"the data of {entry.name} is at offset {entry.offset:,}, not at {expected}")
             type_name, size = _type_and_size(entry, end - position, alignment)
-            if position + size > len(self.data):
+            if needs_data and position + size > len(self.data):
                 raise ValueError(f"the data of {entry.name} is cut short")
             weights = math.prod(entry.shape)
             tensors.append(Tensor(entry.name, type_name, weights, size, entry.kind, entry.shape, self.path, position))
@@ -228,6 +229,7 @@ def _type_and_size(entry: _Entry, room: int, alignment: int) -> tuple[str, int]:
         size = math.prod(entry.shape) // known.block_weights * known.block_bytes
         if entry.kind in _SETTLED_TYPES and entry.shape[0] % known.block_weights:
             raise ValueError(f"the rows of {entry.name} are no whole number of {known.name} blocks")
-        if entry.kind in _SETTLED_TYPES or size <= room < size + alignment:
+        # In a file that ends with its header, no room is left to tell the last tensor's size.
+        if entry.kind in _SETTLED_TYPES or room <= 0 or size <= room < size + alignment:
             return known.name, size
     return f"type {entry.kind}", max(room, 1)

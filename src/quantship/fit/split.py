@@ -1,0 +1,149 @@
+"""Spreads a model's layers over GPUs, as llama.cpp can be told to.
+
+`-ngl N` gives the GPUs the last N layers, of which the output is one. `-ts` deals those out in device order and in
+proportion, so that counts which add up to N are taken exactly.
+"""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+from quantship.fit.demand import Demand, Share
+from quantship.fit.layout import CELL_PADDING, Layout, Load
+from quantship.units import MIB
+
+_MAX_RESERVE_BYTES, _RESERVE_SHARE = 768 * MIB, 0.08
+_LONGEST_CONTEXT = 1 << 24  # for a model that names none
+
+
+@dataclass(frozen=True)
+class Placement:
+    fits: bool
+    """All layers are on the GPUs, and each GPU has room for its own."""
+    has_room: bool
+    """False only where `gpu_layers` asked for more than the GPUs hold."""
+    tensor_split: tuple[int, ...]
+    devices: tuple[Share, ...]
+    """The GPUs, in order."""
+    host: Share
+    offloaded_share: float
+    """Of the blocks' weights, the part that is on GPUs."""
+    streams: bool = True
+    """False where the first GPU has no room to read prompts for the host's layers. Add --no-op-offload then."""
+
+    @property
+    def gpu_layers(self) -> int:
+        return sum(self.tensor_split)
+
+    @property
+    def host_bytes(self) -> int:
+        return self.host.bytes
+
+    @property
+    def args(self) -> list[str]:
+        """Nothing without GPUs."""
+        if not self.devices:
+            return []
+        is_split = len(self.devices) > 1 and self.gpu_layers
+        return ["-ngl", str(self.gpu_layers), *(("-ts", ",".join(map(str, self.tensor_split))) if is_split else ())]
+
+
+def usable_bytes(gpu_bytes: int, reserve_bytes: int | None = None) -> int:
+    """The reserve is for what no buffer counts: the driver's context and the kernels' scratch."""
+    if reserve_bytes is None:
+        reserve_bytes = min(_MAX_RESERVE_BYTES, int(_RESERVE_SHARE * gpu_bytes))
+    return max(gpu_bytes - reserve_bytes, 0)
+
+
+def place(
+    layout: Layout,
+    load: Load,
+    gpu_bytes: Sequence[int],
+    *,
+    gpu_layers: int | None = None,
+    reserve_bytes: int | None = None,
+) -> Placement:
+    """As many layers as the GPUs hold, or `gpu_layers` (negative for all), with the fullest GPU as empty as can be."""
+    demand = Demand(layout, load)
+    if not gpu_bytes:
+        return Placement(False, True, (), (), demand.on_host(demand.count), 0.0)
+    rooms = [usable_bytes(size, reserve_bytes) for size in gpu_bytes]
+    starts: Sequence[int] = range(demand.count + 1)
+    if gpu_layers is not None:
+        starts = [0 if gpu_layers < 0 else max(demand.count - gpu_layers, 0)]
+    # Every start is tried: a giant layer may fit a GPU, and be too large to stream to one.
+    offloads = (_Offload(demand, rooms, start, streams) for streams in (True, False) for start in starts)
+    return next(filter(_Offload.has_room, offloads), _Offload(demand, rooms, starts[-1], True)).placement()
+
+
+def fits(layout: Layout, load: Load, gpu_bytes: Sequence[int], reserve_bytes: int | None = None) -> bool:
+    """As `place` would say, without the search for the best split."""
+    rooms = [usable_bytes(size, reserve_bytes) for size in gpu_bytes]
+    return _Offload(Demand(layout, load), rooms, 0, True).has_room()
+
+
+def largest_context(trained_tokens: int | None, load: Load, has_room: Callable[[Load], bool]) -> int:
+    """For each slot, up to what the model was trained on. 0 where not even a short one has room."""
+    limit = trained_tokens or _LONGEST_CONTEXT
+    sizes = range(CELL_PADDING, limit + CELL_PADDING, CELL_PADDING)
+    count = bisect_left(sizes, True, key=lambda size: not has_room(replace(load, context_tokens=min(size, limit))))
+    return min(count * CELL_PADDING, limit)
+
+
+@dataclass(frozen=True)
+class _Offload:
+    """The layers from `start` on go to the GPUs."""
+
+    demand: Demand
+    rooms: Sequence[int]
+    start: int
+    streams: bool
+
+    def has_room(self) -> bool:
+        """Fewer layers never take more, so each GPU may as well take all that it can."""
+        position = self.start
+        for gpu, room in enumerate(self.rooms):
+            if not (choices := bisect_right(self._totals(gpu, position), room)):
+                return False
+            position += choices - 1
+        return position == self.demand.count
+
+    def placement(self) -> Placement:
+        demand, counts, has_room = self.demand, self._best_counts(), self.has_room()
+        runs = pairwise(accumulate(counts, initial=self.start))
+        devices = tuple(demand.on_gpu(*run, self._streaming(gpu), self._is_pipelined) for gpu, run in enumerate(runs))
+        blocks = demand.weights[:-1]
+        share = sum(blocks[self.start :]) / sum(blocks) if any(blocks) else float(not self.start)
+        host = demand.on_host(self.start)
+        return Placement(has_room and not self.start, has_room, counts, devices, host, share, self.streams)
+
+    @property
+    def _is_pipelined(self) -> bool:
+        return len(self.rooms) > 1 and not self.start
+
+    def _streaming(self, gpu: int) -> int:
+        return self.demand.streaming_bytes(self.start) if self.streams and not gpu else 0
+
+    def _totals(self, gpu: int, position: int) -> list[int]:
+        return self.demand.totals(position, self._streaming(gpu), self._is_pipelined)
+
+    def _best_counts(self) -> tuple[int, ...]:
+        later = range(self.start, self.demand.count + 1) if len(self.rooms) > 1 else ()
+        tables = {self.start: self._totals(0, self.start)}, {position: self._totals(1, position) for position in later}
+
+        def search(add: Callable[[float, float], float]) -> tuple[float, tuple[int, ...]]:
+            best: dict[int, tuple[float, tuple[int, ...]]] = {self.start: (0.0, ())}
+            for gpu, room in enumerate(self.rooms):
+                before, best = best, {}
+                for position, (score, counts) in before.items():
+                    for count, total in enumerate(tables[gpu > 0][position]):
+                        new = add(score, total / max(room, 0.5))
+                        if position + count not in best or new < best[position + count][0]:
+                            best[position + count] = new, (*counts, count)
+            return best[self.demand.count]
+
+        peak, _ = search(max)
+        # One giant layer can set the peak alone. The other GPUs are then evened out below it.
+        return search(lambda score, use: score + use * use if use <= peak else math.inf)[1]
