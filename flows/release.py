@@ -1,6 +1,4 @@
-"""The release flow. Variants go one after another, since each needs the whole machine."""
-
-from contextlib import nullcontext
+"""The release flow."""
 
 from prefect import flow
 
@@ -8,9 +6,11 @@ from quantship.flows import standing, variants
 from quantship.flows.serving import Serving
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.release import Release, ReleaseFailedError
+from quantship.plan.request import require_a_destination
 from quantship.recipe.gate import Depth
 from quantship.recipe.load import DEFAULT_RECIPE
-from quantship.tasks import gguf, prepare, results
+from quantship.tasks import prepare, results
+from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.names import BASELINE
 
 
@@ -22,30 +22,26 @@ def release(
     calibration: str | None = None,
     depth: Depth | None = None,
     publish: str | None = None,
+    low_disk: bool = False,
 ) -> Release:
     """Builds, gates and benchmarks the variants of a checkpoint. The run fails unless all of them pass.
 
     `publish` is the user or the organisation on the Hub to publish to. The token comes from the environment.
     """
-    request = prepare.plan(source, recipe, quants, calibration, depth)
+    request = prepare.plan(source, recipe, quants, calibration, depth, low_disk)
+    require_a_destination(request, publish)
     if publish is not None:
         prepare.check_access(request, publish)
-    first, bf16, imatrix = Outcome(BASELINE), None, variants.Imatrix()
+    first = Outcome(BASELINE)
     with results.recording_a_crash(request):
         build = prepare.set_up(request)
         checkpoint = prepare.download(build, request.source)
-        if request.engines.llama_cpp:
-            # With a baseline in vLLM, the checkpoints can do without this one.
-            with results.sparing_the_others(first) if request.engines.vllm_baseline else nullcontext():
-                first.artifact = bf16 = gguf.convert(build, checkpoint)
-        corpus = prepare.corpus(build, checkpoint)
+        corpus = variants.converted(build, checkpoint, first)
+    bf16 = first.artifact if isinstance(first.artifact, Artifact) else None
 
-    serving, selection = Serving(build, checkpoint, corpus), build.request.variants
-    reference = variants.baseline(serving, first)
-    if reference and selection.gguf_types and serving.baselines["llama.cpp"]:
-        with results.sparing_the_others(imatrix):
-            imatrix.file = gguf.imatrix(build, reference, corpus)
-    others = [variants.variant(serving, name, first, bf16, imatrix) for name in selection.quants]
+    serving = Serving(build, checkpoint, corpus)
+    imatrix = variants.baseline(serving, first)
+    others = variants.others(serving, first, bf16, imatrix)
     standing.judge(serving, others)
 
     result = results.assemble(build, checkpoint, corpus, imatrix.file, [first, *others])

@@ -1,19 +1,23 @@
 """Puts a variant to an engine: the gate and then the benchmark, for one profile after another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from quantship.benchmark.limits import below_the_minimum, slowdown, void_figures
 from quantship.corpus.text import Corpus
+from quantship.crew import side_by_side
 from quantship.engine.llama_server import LlamaServer
 from quantship.engine.server import Server
 from quantship.engine.vllm_server import VllmServer
+from quantship.gate.behaviour.talk import needs_of
 from quantship.gate.gate import Gate
 from quantship.gate.lineup import Lineup, Scope
-from quantship.gate.trial import Baseline, Origin
+from quantship.gate.report import Notes
+from quantship.gate.trial import Baseline, Origin, Trial
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.previous import History
 from quantship.manifest.run import Run
-from quantship.profile.profile import EngineName, Profile
+from quantship.profile.profile import EngineName, Profile, profiles_for
 from quantship.source.checkpoint import Checkpoint
 from quantship.tasks import gguf, measure, prepare, results
 from quantship.tasks.base import Build
@@ -33,6 +37,26 @@ class Serving:
         origin = Origin(checkpoint, build.with_transformers, build.recipe.source.allow_code)
         self.gate = Gate(build.store, build.recipe.gate, origin)
         self.history = History(build.store.home, checkpoint, corpus.evaluation, build.recipe.gate)
+        self._untimed: list[tuple[Outcome, Run, Trial]] | None = None
+
+    def lanes_for(self, model: Artifact | None) -> int:
+        recipe = self.build.recipe
+        if model is None or recipe.resources.low_disk:
+            return 1
+        server = LlamaServer(self.build.llama, model, next(profiles_for(recipe.serve.llama_cpp, BASELINE, None)))
+        lanes = server.seat(needs_of(server, recipe.gate, pictures=True)).lanes()
+        return min(lanes, recipe.resources.side_by_side or lanes)
+
+    def side_by_side(
+        self, jobs: Sequence[Callable[[], object]], lanes: int, is_moot: Callable[[], bool] = bool
+    ) -> None:
+        """A timing takes the whole machine, so those of the jobs wait for all of them."""
+        untimed: list[tuple[Outcome, Run, Trial]] = []
+        self._untimed = untimed if min(lanes, len(jobs)) > 1 else None
+        side_by_side(jobs, lanes, is_moot)
+        self._untimed = None
+        for waiting in untimed:
+            self._time(*waiting)
 
     def in_llama_cpp(
         self, outcome: Outcome, artifact: Artifact, limit_bits: float | None = None, scope: Scope | None = None
@@ -87,6 +111,21 @@ class Serving:
                         run.report = measure.gate(self.gate, trial, self.nearest_baseline(engine, profile))
                     is_stand_in = outcome.name == BASELINE != trial.server.variant
                     if run.passed and build.recipe.gate.depth != "static" and not is_stand_in:
-                        run.speed = measure.benchmark(build, trial.server)
+                        self._time(outcome, run, trial)
             if number == 0 and not run.passed:
                 break  # the other profiles would only fail the same way
+
+    def _time(self, outcome: Outcome, run: Run, trial: Trial) -> None:
+        if self._untimed is not None:
+            self._untimed.append((outcome, run, trial))
+            return
+        with results.sparing_the_others(run), trial.server.in_use():
+            measure.benchmark(self.build, run, trial)
+        if not (run.report and run.speed):
+            return
+        notes: Notes = list(void_figures(run.speed))
+        if run is outcome.runs[0] and outcome.name in self.build.request.variants.names:
+            limits = self.build.recipe.benchmark.limits_on(run.target)
+            earlier = self.history.speed_of(run) if limits.max_slowdown is not None else None
+            notes += [*below_the_minimum(run.speed, limits), *slowdown(run.speed, earlier, limits)]
+        run.report = run.report.adding(notes)

@@ -1,7 +1,12 @@
 """The order of steps for each kind of variant. A failure ends that variant, and no other."""
 
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from threading import Event
 
+from quantship.corpus.text import Corpus
+from quantship.crew import side_by_side
 from quantship.errors import QuantshipError, ToolError, UnsupportedError
 from quantship.flows.serving import Serving
 from quantship.gate.blame import of_the_file
@@ -9,9 +14,11 @@ from quantship.gate.coverage import STAND_IN, limit_bits
 from quantship.gate.report import NotRun, report_of
 from quantship.manifest.outcome import Outcome
 from quantship.profile.profile import EngineName
+from quantship.source.checkpoint import Checkpoint
 from quantship.store.step import StoredFile
 from quantship.target.machine import this_machine
-from quantship.tasks import checkpoints, gguf, measure, results
+from quantship.tasks import checkpoints, gguf, measure, prepare, results
+from quantship.tasks.base import Build
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.modelopt.contents import read_export_contents
 from quantship.variant.modelopt.export import Export
@@ -25,12 +32,31 @@ class Imatrix:
     error: QuantshipError | None = None
 
 
-def baseline(serving: Serving, outcome: Outcome) -> Artifact | None:
-    """Gives the file that llama.cpp runs as the source."""
-    build, reference = serving.build, None
+def converted(build: Build, checkpoint: Checkpoint, first: Outcome) -> Corpus:
+    """Gives the baseline its file. The texts are rendered beside that: each tool spends seconds on its imports."""
+    engines = build.request.engines
+
+    def read_the_tokenizer() -> None:
+        with suppress(QuantshipError):  # it fails again below, after the converter has had its say
+            prepare.read_the_tokenizer(build, checkpoint)
+
+    def convert() -> None:
+        # With a baseline in vLLM, the checkpoints can do without this one.
+        with results.sparing_the_others(first) if engines.vllm_baseline else nullcontext():
+            first.artifact = gguf.convert(build, checkpoint)
+
+    if engines.llama_cpp:
+        lanes = min(this_machine().cores, build.recipe.resources.side_by_side or 2)
+        side_by_side([convert, read_the_tokenizer] if lanes > 1 else [convert], lanes)
+    return prepare.corpus(build, checkpoint)
+
+
+def baseline(serving: Serving, outcome: Outcome) -> Imatrix:
+    """Beside its gate, the importance matrix is computed."""
+    build, imatrix = serving.build, Imatrix()
     if isinstance(bf16 := outcome.artifact, Artifact):
         with results.sparing_the_others(outcome):
-            reference = _baseline_in_llama_cpp(serving, outcome, bf16)
+            _baseline_in_llama_cpp(serving, outcome, bf16, imatrix)
     if build.request.engines.vllm_baseline and not build.vllm_failure:
         serving.in_vllm(outcome, serving.checkpoint)
     if outcome.passed:
@@ -38,22 +64,46 @@ def baseline(serving: Serving, outcome: Outcome) -> Artifact | None:
     if outcome.blame == "source" or any(finding.check == "required" for finding in outcome.findings):
         for baselines in serving.baselines.values():
             baselines.clear()
-    return reference
+    return imatrix
 
 
-def _baseline_in_llama_cpp(serving: Serving, outcome: Outcome, bf16: Artifact) -> Artifact | None:
+def _baseline_in_llama_cpp(serving: Serving, outcome: Outcome, bf16: Artifact, imatrix: Imatrix) -> None:
     build, kind = serving.build, serving.build.recipe.gate.reference
-    outcome.artifact = parts = gguf.split(build, bf16)
-    if not _inspected(serving, outcome, parts, None):
-        return None
-    if kind == BASELINE:
-        serving.in_llama_cpp(outcome, parts)
-        return bf16
-    stand_in = gguf.quantize(build, bf16, kind, None)
-    outcome.findings.append(STAND_IN)
-    if _inspected(serving, outcome, stand_in, bf16):
-        serving.in_llama_cpp(outcome, stand_in)
-    return stand_in
+    outcome.artifact = served = gguf.split(build, bf16)
+    if not _inspected(serving, outcome, served, None):
+        return
+    reference, is_gated = bf16, Event()
+    if kind != BASELINE:
+        reference = served = gguf.quantize(build, bf16, kind, None)
+        outcome.findings.append(STAND_IN)
+        if not _inspected(serving, outcome, served, bf16):
+            return
+
+    def gate() -> None:
+        serving.in_llama_cpp(outcome, served)
+        is_gated.set()
+
+    def calibrate() -> None:
+        with results.sparing_the_others(imatrix):
+            imatrix.file = gguf.imatrix(build, reference, serving.corpus)
+
+    jobs = [gate, calibrate] if build.request.variants.gguf_types else [gate]
+    lanes = serving.lanes_for(reference)
+    serving.side_by_side(jobs, lanes, is_moot=lambda: is_gated.is_set() and not serving.baselines["llama.cpp"])
+
+
+def others(serving: Serving, first: Outcome, bf16: Artifact | None, imatrix: Imatrix) -> list[Outcome]:
+    """llama.cpp's own types go side by side. ModelOpt and vLLM take the whole machine."""
+    selection, outcomes = serving.build.request.variants, {}
+
+    def make(name: str) -> None:
+        outcomes[name] = variant(serving, name, first, bf16, imatrix)
+
+    lanes = serving.lanes_for(bf16) if serving.baselines["llama.cpp"] else 1
+    serving.side_by_side([partial(make, name) for name in selection.gguf_types], lanes)
+    for name in (name for name in selection.quants if name not in outcomes):
+        make(name)
+    return [outcomes[name] for name in selection.quants]
 
 
 def variant(serving: Serving, name: str, first: Outcome, bf16: Artifact | None, imatrix: Imatrix) -> Outcome:

@@ -1,16 +1,18 @@
 """The gate and the benchmark."""
 
+from contextlib import suppress
+
 from prefect import task
 
-from quantship.benchmark import speed
+from quantship.benchmark.benchmark import Benchmark, VoidError
 from quantship.corpus.text import Corpus
-from quantship.engine.server import Server
 from quantship.gate.files import inspect_gguf
 from quantship.gate.gate import Gate
 from quantship.gate.ladder import Rung, on_the_ladder
 from quantship.gate.report import GateReport
 from quantship.gate.trial import Baseline, Trial
 from quantship.manifest.previous import History
+from quantship.manifest.run import Run
 from quantship.source.checkpoint import Checkpoint
 from quantship.store.step import StoredFile
 from quantship.tasks.base import OPTIONS, Build
@@ -40,6 +42,18 @@ def ladder(build: Build, report: GateReport, file: Artifact, rungs: list[Rung], 
     return on_the_ladder(build.store, report, file, rungs, baseline, build.recipe.gate)
 
 
-@task(task_run_name="benchmark {server.label}", **OPTIONS)
-def benchmark(build: Build, server: Server) -> speed.Speed:
-    return speed.benchmark(build.store, server, build.recipe.benchmark)
+@task(task_run_name="benchmark {trial.server.label}", **OPTIONS)
+def benchmark(build: Build, run: Run, trial: Trial) -> None:
+    """The run keeps what was measured before a failure."""
+    settings = build.recipe.benchmark.at_depth(build.recipe.gate.depth)
+    is_swept = trial.server.variant == run.variant in build.request.variants.names and not trial.plain
+    timed = Benchmark(build.store, trial.server, settings if is_swept else settings.without_a_sweep())
+    try:
+        timed.run()
+        if trial.is_plain_of_another:
+            with suppress(VoidError):  # the speculative profile's run reports it
+                timed.workloads()
+        if trial.plain:
+            timed.add_speculation(trial.server, trial.plain)
+    finally:
+        run.speed = timed.speed

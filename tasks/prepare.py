@@ -7,6 +7,7 @@ from prefect import task
 from quantship import progress
 from quantship.corpus.text import Corpus, gather_documents, render_corpus
 from quantship.errors import LintError, ToolError
+from quantship.gate.source.expected import describe_source
 from quantship.lint.release import lint_release
 from quantship.locations import home_folder
 from quantship.plan.request import Request, make_request
@@ -20,8 +21,10 @@ from quantship.variant.names import BASELINE
 
 
 @task(**WITH_RETRIES)
-def plan(source: str, recipe: str, quants: list[str] | None, calibration: str | None, depth: Depth | None) -> Request:
-    return make_request(source, recipe, quants, calibration, depth)
+def plan(
+    source: str, recipe: str, quants: list[str] | None, calibration: str | None, depth: Depth | None, low_disk: bool
+) -> Request:
+    return make_request(source, recipe, quants, calibration, depth, low_disk)
 
 
 @task(**OPTIONS)
@@ -60,6 +63,13 @@ def download(build: Build, source: Source) -> Checkpoint:
 @task(**OPTIONS)
 def corpus(build: Build, checkpoint: Checkpoint) -> Corpus:
     return render_corpus(build.store, build.with_transformers(), checkpoint, build.recipe, build.documents)
+
+
+@task(**OPTIONS)
+def read_the_tokenizer(build: Build, checkpoint: Checkpoint) -> None:
+    """Ahead of the steps that will ask for it."""
+    corpus.fn(build, checkpoint)
+    describe_source(build.store, build.with_transformers(), checkpoint, build.recipe.source.allow_code)
 
 
 def _lint(build: Build) -> None:

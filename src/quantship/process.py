@@ -13,6 +13,7 @@ from typing import IO
 
 import psutil
 
+from quantship.crew import stopped_with_the_crew
 from quantship.errors import ToolError
 from quantship.progress import Activity
 
@@ -97,7 +98,8 @@ class Job:
                 raise self.failure(f"{name} could not be started: {error.strerror}.") from error
         with child:
             try:
-                yield child
+                with stopped_with_the_crew(child):
+                    yield child
             finally:
                 stop_tree(child)
 

@@ -3,6 +3,7 @@
 Times `quantship --help`, a release in an empty home, and its rerun. Build the toolchains first, and run nothing else.
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -29,7 +30,17 @@ def resident(processes, word):
     return sum(process.memory_info().rss for process in processes if word in " ".join(process.cmdline()))
 
 
+def disk_bytes(home):
+    sizes = {}
+    for path in Path(home).rglob("*"):
+        with suppress(OSError):
+            status = path.lstat()
+            sizes[status.st_ino] = 512 * status.st_blocks
+    return sum(sizes.values())
+
+
 def release(arguments, home):
+    disk, samples = 0, itertools.count()
     started, peaks = time.perf_counter(), dict.fromkeys(("orchestrator", "with Prefect's server", "ModelOpt"), 0)
     with tempfile.TemporaryFile() as output:
         command = [QUANTSHIP, "release", *arguments, "--json"]
@@ -37,10 +48,13 @@ def release(arguments, home):
         while process.poll() is None:
             with suppress(psutil.Error):
                 own, children = process.memory_info().rss, process.children()
-                now = (own, own + resident(children, "uvicorn"), resident(children, "modelopt_quantize"))
+                now = (own, own + resident(children, "prefect_server"), resident(children, "modelopt_quantize"))
                 peaks = {name: max(peak, size) for (name, peak), size in zip(peaks.items(), now, strict=True)}
-            time.sleep(0.5)
-        seconds = time.perf_counter() - started
+            if next(samples) % 20 == 19:
+                disk = max(disk, disk_bytes(home))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.5)
+        seconds, disk = time.perf_counter() - started, max(disk, disk_bytes(home))
         output.seek(0)
         document = json.load(output)
     steps = [(step["step"], step["seconds"]) for step in document.get("steps", ())]
@@ -49,11 +63,17 @@ def release(arguments, home):
     names = [variant["name"] for variant in document["variants"]]
     gates = ", ".join(f"{name} {sum(seconds for step, seconds in gate if name in step):.0f} s" for name in names)
     memory = ", ".join(f"{name} {peak / 1e6:.0f} MB" for name, peak in peaks.items())
-    return f"exit {process.returncode} after {seconds:.0f} s, {nvfp4:.0f} s of them for NVFP4; gates: {gates}; {memory}"
+    speeds = ", ".join(
+        f"{variant['name']} {speed['prefill_tokens_per_s']:.0f} and {speed['decode_tokens_per_s']:.1f}"
+        for variant in document["variants"]
+        if (speed := variant["speed"])
+    )
+    facts = (f"{nvfp4:.0f} s for NVFP4", f"gates: {gates}", memory, f"disk {disk / 1e6:.0f} MB", f"tokens/s: {speeds}")
+    return seconds, f"exit {process.returncode} after {seconds:.0f} s; {'; '.join(facts)}"
 
 
 if __name__ == "__main__":
     print(f"--help: {statistics.median(help_seconds() for _ in range(11)):.2f} s")
     with tempfile.TemporaryDirectory() as empty:
         for name in ("release", "rerun"):
-            print(f"{name}: {release(sys.argv[1:] or ['HuggingFaceTB/SmolLM2-135M-Instruct'], empty)}", flush=True)
+            print(f"{name}: {release(sys.argv[1:] or ['HuggingFaceTB/SmolLM2-135M-Instruct'], empty)[1]}", flush=True)

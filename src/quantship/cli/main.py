@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from quantship.cli import management
+from quantship.cli import management, timing
 from quantship.cli.common import AsJson, Depth, errors_rendered
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ Quants = Annotated[
     list[str] | None,
     typer.Option("--quant", metavar="TYPE", help="NVFP4, FP8 or a type of llama.cpp. Repeat for more."),
 ]
+LowDisk = Annotated[bool, typer.Option("--low-disk", help="Delete each variant here once it is uploaded.")]
 
 
 def _print_version(is_asked: bool) -> None:
@@ -60,13 +61,14 @@ def release(
     publish: Annotated[
         str | None, typer.Option(metavar="OWNER", help="Put what passes on the Hub, under this user or organisation.")
     ] = None,
+    low_disk: LowDisk = False,
     as_json: AsJson = False,
 ) -> None:
     """Quantize, gate and benchmark a checkpoint, and leave the release in a folder or on the Hub."""
     with errors_rendered(as_json, {"verdict": "fail", "blame": None, "variants": []}):
         from quantship.cli.release import run
 
-        status = run(source, recipe, quants, calibration, depth, publish, as_json)
+        status = run(source, recipe, quants, calibration, depth, publish, as_json, low_disk)
     raise typer.Exit(status)
 
 
@@ -167,6 +169,7 @@ def doctor(as_json: AsJson = False) -> None:
     raise typer.Exit(status)
 
 
+app.add_typer(timing.commands)
 app.add_typer(management.commands)
 
 

@@ -1,16 +1,15 @@
 """`quantship release`."""
 
 import json
+from typing import TYPE_CHECKING
 
-from quantship.cli.prefect_setup import start_prefect
-from quantship.cli.summary import print_summary
+from quantship.cli.prefect_setup import Prefect
 from quantship.cli.terminal import print_error, showing_progress
 from quantship.errors import ExitStatus
 from quantship.locations import home_folder
-from quantship.manifest.release import ReleaseFailedError
-from quantship.plan.request import make_request
-from quantship.publish.access import check_request
-from quantship.recipe.gate import Depth
+
+if TYPE_CHECKING:
+    from quantship.recipe.gate import Depth
 
 
 def run(
@@ -18,21 +17,29 @@ def run(
     recipe: str,
     quants: list[str] | None,
     calibration: str | None,
-    depth: Depth | None,
+    depth: "Depth | None",
     publish: str | None,
     as_json: bool,
+    low_disk: bool = False,
 ) -> ExitStatus:
-    home = home_folder()
+    prefect = Prefect(home_folder())
+    # Only now, so that the server loads beside them.
+    from quantship.cli.summary import print_summary
+    from quantship.manifest.release import ReleaseFailedError
+    from quantship.plan.request import make_request, require_a_destination
+    from quantship.publish.access import check_request
+
     with showing_progress():
         # A typing mistake should not wait for Prefect. The flow gets the commit that was found here.
-        request = make_request(source, recipe, quants, calibration, depth)
+        request = make_request(source, recipe, quants, calibration, depth, low_disk)
+        require_a_destination(request, publish)
         if publish is not None:
             check_request(request, publish)
-        start_prefect(home)
+        prefect.connect(meanwhile=["quantship.flows.release", "mlflow.tracking.client"])
         from quantship.flows.release import release as release_flow
 
         try:
-            release = release_flow(request.source.pinned, recipe, quants, calibration, depth, publish)
+            release = release_flow(request.source.pinned, recipe, quants, calibration, depth, publish, low_disk)
         except ReleaseFailedError as failure:
             release = failure.release
     for error in dict.fromkeys(release.errors.values()):

@@ -16,6 +16,7 @@ from quantship.source.checkpoint import Checkpoint
 from quantship.source.staging import staged
 from quantship.store.step import Step, StoredFile
 from quantship.store.store import Store
+from quantship.target.lock import one_core
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.modelopt.architecture import is_moe
 from quantship.variant.names import MODELOPT_VARIANTS
@@ -54,10 +55,20 @@ class Text:
     file: StoredFile
     chunks: int
     chunk_tokens: int
+    is_scored_whole: bool = False
+
+    @property
+    def first_scored(self) -> int:
+        """The tokens before it are only context."""
+        return 0 if self.is_scored_whole else self.chunk_tokens // 2
+
+    @property
+    def positions(self) -> int:
+        return self.chunks * scored_positions(self.chunk_tokens, self.is_scored_whole)
 
     @property
     def inputs(self) -> list[object]:
-        return [self.file.sha256, self.chunks, self.chunk_tokens]
+        return [self.file.sha256, self.chunks, self.chunk_tokens, *(["whole"] if self.is_scored_whole else [])]
 
 
 @dataclass(frozen=True)
@@ -68,9 +79,8 @@ class Corpus:
     """For a model with experts: the calibration text, and on up to modelopt.max_calibration_tokens."""
 
 
-def scored_positions(chunk_tokens: int) -> int:
-    """As in llama-perplexity, only the second half of a chunk is scored: the first is its context."""
-    return chunk_tokens - chunk_tokens // 2 - 1
+def scored_positions(chunk_tokens: int, is_scored_whole: bool = False) -> int:
+    return chunk_tokens - (0 if is_scored_whole else chunk_tokens // 2) - 1
 
 
 def gather_documents(store: Store, recipe: Recipe) -> dict[Part, Documents]:
@@ -118,17 +128,18 @@ def render_corpus(
     store: Store, toolchain: Toolchain, checkpoint: Checkpoint, recipe: Recipe, parts: dict[Part, Documents]
 ) -> Corpus:
     chunk_tokens = min(_CHUNK_TOKENS, checkpoint.source.context_tokens or _CHUNK_TOKENS)
+    is_fork = isinstance(toolchain, LlamaCpp) and not toolchain.has_bindings
+    is_whole = recipe.evaluation.scored == "all" and not is_fork
     # llama.cpp's tools refuse less than two chunks.
     wanted = {
         "calibration": max(2, -(-recipe.calibration.tokens // chunk_tokens)),
-        "evaluation": max(2, -(-recipe.evaluation.positions // scored_positions(chunk_tokens))),
+        "evaluation": max(2, -(-recipe.evaluation.positions // scored_positions(chunk_tokens, is_whole))),
     }
     items: dict[str, tuple[Document, ...]] = {part: documents.items for part, documents in parts.items()}
     if "calibration" in parts and _uses_modelopt(recipe) and is_moe(checkpoint.source.text_config):
         items[_EXTENDED] = parts["calibration"].items + parts["calibration"].further
         wanted[_EXTENDED] = max(wanted["calibration"], recipe.modelopt.max_calibration_tokens // chunk_tokens)
     # llama-perplexity, which measures on forks, would spell a template's markers out as text.
-    is_fork = isinstance(toolchain, LlamaCpp) and not toolchain.has_bindings
     requests = {
         part: {
             "documents": documents,
@@ -151,7 +162,7 @@ def render_corpus(
         "method": 1,
         **{f"{part} text": sha256_json(request) for part, request in requests.items()},
     }
-    output = store.run(Step("corpus", checkpoint.name, "", inputs), render)
+    output = store.run(Step("corpus", checkpoint.name, "", inputs, one_core), render)
     counts = json.loads(output.files["counts.json"].path.read_text())
     texts = {}
     for part, documents in parts.items():
@@ -164,7 +175,7 @@ def render_corpus(
     if _EXTENDED in items:
         chunks = min(wanted[_EXTENDED], counts[_EXTENDED]["tokens"] // chunk_tokens)
         extended = replace(texts["calibration"], file=output.files[f"{_EXTENDED}.txt"], chunks=chunks)
-    return Corpus(texts.get("calibration"), texts["evaluation"], extended)
+    return Corpus(texts.get("calibration"), replace(texts["evaluation"], is_scored_whole=is_whole), extended)
 
 
 def _usable_chunks(name: str, tokens: int, wanted: int, chunk_tokens: int) -> int:

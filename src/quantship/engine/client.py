@@ -15,7 +15,7 @@ import httpx
 from quantship.engine.dialect import Dialect, ServingEngine
 from quantship.engine.exchange import Exchange
 from quantship.engine.pace import max_tokens_of
-from quantship.engine.reply import Reply
+from quantship.engine.reply import Reply, error_message
 from quantship.engine.watch import Watch
 
 T = TypeVar("T")
@@ -41,6 +41,7 @@ class Client:
         """The read timeout of `http` is the longest silence until the server's pace is known."""
         self.http = http
         self.model = model
+        self.engine = engine
         self._dialect = Dialect(engine)
         self._watch = Watch(http, http.timeout.read or float("inf"), engine == "llama.cpp", is_computing)
 
@@ -104,22 +105,23 @@ class Client:
 
     def post(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
         response = self.http.post(route, json={"model": self.model, **body})
-        _raise_if_refused(response)
+        self._raise_if_refused(response)
         return dict(json.loads(response.text))
 
     def stream(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         request = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}, **body}
         with self.http.stream("POST", route, json=request) as response:
-            _raise_if_refused(response)
+            self._raise_if_refused(response)
             # Not iter_lines, which also breaks at the Unicode line separators that a model may write.
             pending = ""
             for text in response.iter_text():
                 *lines, pending = (pending + text).split("\n")
                 for line in lines:
-                    if line.startswith("data: {"):
-                        event = json.loads(line.removeprefix("data: "))
-                        if "error" in event:
-                            raise RequestRefusedError(str(event["error"])[:300])
+                    name, _, data = line.partition(":")
+                    if name in ("data", "error") and data.lstrip().startswith("{"):
+                        event = json.loads(data)
+                        if name == "error" or event.get("error"):
+                            raise RequestRefusedError(self._hiding_the_key(error_message(data)))
                         yield event
 
     def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
@@ -143,9 +145,17 @@ class Client:
             return exchange.reply()
 
     def _without_the_key(self, reply: Reply) -> Reply:
+        return replace(reply, error=self._hiding_the_key(reply.error)) if reply.error else reply
+
+    def _hiding_the_key(self, text: str) -> str:
         """Some servers quote it in their errors."""
         key = self.http.headers.get("Authorization", "").partition(" ")[2]
-        return replace(reply, error=reply.error.replace(key, "***")) if key and reply.error else reply
+        return text.replace(key, "***") if key else text
+
+    def _raise_if_refused(self, response: httpx.Response) -> None:
+        if response.is_error:
+            response.read()
+            raise RequestRefusedError(f"HTTP {response.status_code}: {self._hiding_the_key(response.text)[:300]}")
 
 
 def _pause(seconds: float) -> None:
@@ -154,9 +164,3 @@ def _pause(seconds: float) -> None:
         time.sleep(seconds)
     elif cancelled.wait(seconds):
         raise CancelledError
-
-
-def _raise_if_refused(response: httpx.Response) -> None:
-    if response.is_error:
-        response.read()
-        raise RequestRefusedError(f"HTTP {response.status_code}: {response.text[:300]}")

@@ -1,6 +1,7 @@
 """Sizes llama-server's context for the gate, around whatever a profile has set."""
 
 from quantship.engine.server import Needs
+from quantship.fit.layout import Load
 from quantship.profile.profile import Profile
 
 # By the name of the variable that can stand for each.
@@ -12,6 +13,22 @@ _FLAGS = {
     "CHAT_TEMPLATE_FILE": ("--chat-template-file",),
     "REASONING": ("--reasoning", "-rea"),
     "THINK_BUDGET": ("--reasoning-budget",),
+    "UBATCH": ("--ubatch-size", "-ub"),
+    "CACHE_TYPE_K": ("--cache-type-k", "-ctk"),
+    "CACHE_TYPE_V": ("--cache-type-v", "-ctv"),
+    "FLASH_ATTN": ("--flash-attn", "-fa"),
+}
+_PLACING = {
+    "N_GPU_LAYERS": ("--n-gpu-layers", "--gpu-layers", "-ngl"),
+    "TENSOR_SPLIT": ("--tensor-split", "-ts"),
+    "SPLIT_MODE": ("--split-mode", "-sm"),
+    "MAIN_GPU": ("--main-gpu", "-mg"),
+    "DEVICE": ("--device", "-dev"),
+    "OVERRIDE_TENSOR": ("--override-tensor", "-ot"),
+    "CPU_MOE": ("--cpu-moe", "-cmoe"),
+    "N_CPU_MOE": ("--n-cpu-moe", "-ncmoe"),
+    "FIT": ("--fit", "-fit"),
+    "RPC": ("--rpc",),
 }
 _UNIFIED = {"--kv-unified": True, "-kvu": True, "--no-kv-unified": False, "-no-kvu": False}
 
@@ -27,6 +44,27 @@ def context_flags(profile: Profile, needs: Needs) -> list[object]:
     size = [] if has_size else ["--ctx-size", needs.context_tokens * slots]
     # Slots of ours would divide the profile's context. The engine's own choice leaves it whole.
     return size if has_slots or (has_size and slots > 1) else [*size, "--parallel", slots]
+
+
+def places_the_model(profile: Profile) -> bool:
+    variables = {"CUDA_VISIBLE_DEVICES", *(f"LLAMA_ARG_{name}" for name in _PLACING)}
+    return bool(variables & profile.env.keys()) or any(
+        profile.value_of(*flags) is not None for flags in _PLACING.values()
+    )
+
+
+def load_of(profile: Profile, needs: Needs) -> Load:
+    """What the server will allocate for, with the flags above."""
+    size, slots = _number(profile, "CTX_SIZE"), _number(profile, "N_PARALLEL") or needs.slots
+    return Load(
+        -(-size // slots) if size else needs.context_tokens,
+        slots,
+        _number(profile, "UBATCH") or 512,
+        setting(profile, "CACHE_TYPE_K") or "f16",
+        setting(profile, "CACHE_TYPE_V") or "f16",
+        setting(profile, "FLASH_ATTN") not in ("off", "0", "false", "disabled"),
+        mtp=profile.speculative is not None and "mtp" in profile.speculative.method,
+    )
 
 
 def request_tokens(profile: Profile, trained_tokens: object) -> int | None:

@@ -1,22 +1,31 @@
 """llama-server."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 
+from quantship import progress
 from quantship.engine.client import Client
 from quantship.engine.launch import Address, Launch
-from quantship.engine.llama_flags import context_flags, request_tokens, setting
+from quantship.engine.llama_flags import context_flags, load_of, places_the_model, request_tokens, setting
 from quantship.engine.llama_log import why_it_stopped
-from quantship.engine.owned import OwnedServer
+from quantship.engine.llama_seat import Seat
+from quantship.engine.owned import OwnedServer, Up
 from quantship.engine.server import Needs, Traits
 from quantship.engine.templates import template_in_gguf, template_of_flag
+from quantship.errors import ToolError
+from quantship.fit.split import Placement
+from quantship.process import Job
 from quantship.profile.profile import Profile
+from quantship.target.lock import held_gpus
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.gguf.artifact import Artifact, read_contents
 
+_LEAST_SERVED_TOKENS = 4096
+_ROOM_FOR_OTHERS = 1.5  # times their files, for their caches and buffers
 # Any other method goes to --spec-type as it is.
 _SPECULATIVE_TYPES = {"ngram": "ngram-simple", "draft_model": "draft-simple"} | {
     method: f"draft-{method}" for method in ("mtp", "dflash", "dspark", "eagle3")
@@ -33,6 +42,8 @@ class LlamaServer(OwnedServer):
         self.llama = llama
         self.artifact = artifact
         self.draft = draft
+        self._placement: Placement | None = None
+        self._is_placed = not places_the_model(self.profile)
 
     def traits(self) -> Traits:
         return self._traits
@@ -61,9 +72,14 @@ class LlamaServer(OwnedServer):
     @contextmanager
     def launch(self, address: Address, scratch: Path, needs: Needs | None) -> Iterator[Launch]:
         llama, projector = self.llama, self.artifact.projector
+        seat, context = self.seat(needs or Needs(_LEAST_SERVED_TOKENS, pictures=True)), []
+        if not needs and llama.uses_gpu and seat.is_placed and setting(self.profile, "CTX_SIZE") is None:
+            seat = seat.with_the_largest_context(min(_LEAST_SERVED_TOKENS, self.traits().context_tokens or sys.maxsize))
+            context = ["--ctx-size", seat.load.context_tokens * seat.load.slots]
+        self._placement = seat.placement()
         command = [
             llama.tool("llama-server"),
-            *("--model", self.artifact.path, "--jinja", *llama.runtime_flags),
+            *("--model", self.artifact.path, "--jinja", *seat.flags(self._placement), *context),
             # With a projector, the server takes no token ids.
             *(("--mmproj", projector.path) if projector and (needs is None or needs.pictures) else ()),
             *((*context_flags(self.profile, needs), "--check-tensors") if needs else ()),
@@ -76,11 +92,24 @@ class LlamaServer(OwnedServer):
         env = {"LLAMA_ARG_CACHE_RAM": "0"} if needs else {"LLAMA_API_KEY": key} if key else {}
         timeout = llama.settings.timeout_s, "llama_cpp.timeout_s"
         explain = partial(why_it_stopped, artifact=self.artifact, profile=self.profile, for_the_gate=bool(needs))
-        yield Launch("llama-server", command, env | self.profile.env, address, *timeout, explain, key)
+        yield Launch("llama-server", command, env | seat.env() | self.profile.env, address, *timeout, explain, key)
 
     def chat_tokens(self, client: Client, prompt: str) -> list[int]:
         text = client.post("/apply-template", {"messages": [{"role": "user", "content": prompt}]})["prompt"]
         return client.tokenize(text, add_special=True)
+
+    def seat(self, needs: Needs) -> Seat:
+        others = (self.artifact.projector if needs.pictures else None, self.draft)
+        other_bytes = round(_ROOM_FOR_OTHERS * sum(other.size_bytes for other in others if other))
+        return Seat(self.llama, self.artifact, load_of(self.profile, needs), other_bytes, self._is_placed)
+
+    def has_room_for(self, needs: Needs) -> bool:
+        return not self._is_placed or self.seat(needs).has_room()
+
+    def gpu_use(self) -> tuple[int, float | None]:
+        if not (placement := self._placement):
+            return (len(held_gpus()) or 1) if self.llama.uses_gpu else 0, None
+        return max(1, sum(bool(device.bytes) for device in placement.devices)), placement.offloaded_share
 
     @cached_property
     def _traits(self) -> Traits:
@@ -94,8 +123,23 @@ class LlamaServer(OwnedServer):
             own_template or template_in_gguf(self.artifact.path),
         )
 
-    def _device(self) -> AbstractContextManager[None]:
-        return self.llama.exclusive()
+    def _device(self, needs: Needs) -> AbstractContextManager[None]:
+        return self.seat(needs).device()
+
+    def _serves(self, started_for: Needs, needs: Needs) -> bool:
+        """A larger cache than is needed must not have pushed layers off the GPUs."""
+        return started_for == needs or (started_for.covers(needs) and (not self._placement or self._placement.fits))
+
+    def _start(self, job: Job, needs: Needs) -> Up:
+        try:
+            return super()._start(job, needs)
+        except ToolError as error:
+            if not self._placement or "ran out of memory" not in error.cause:
+                raise
+        progress.note(f"{self.label} did not fit as planned, so llama-server places it by itself.")
+        self.stop()
+        self._is_placed = False
+        return super()._start(job, needs)
 
     def _speculative_flags(self) -> list[object]:
         if not (speculative := self.profile.speculative):

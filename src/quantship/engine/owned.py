@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 
+from quantship.crew import check_interruption
 from quantship.engine.client import Client, RequestRefusedError
 from quantship.engine.crash import (
     EngineDiedError,
@@ -29,13 +30,14 @@ from quantship.locations import home_folder
 from quantship.process import Job, describe_exit
 from quantship.profile.profile import Profile
 from quantship.recipe.serve import DEFAULT_PROFILE
+from quantship.target.lock import core_share, held_cores
 
 _THINKING_OPTION = re.compile(r"""["'.](enable[_-])?thinking(["']\s*:|=|$)""")
 _LOG_TAIL_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
-class _Up:
+class Up:
     running: Running
     needs: Needs
     client: Client
@@ -46,19 +48,17 @@ class OwnedServer(Server):
     def __init__(self, model: str, variant: str, profile: Profile, target: str) -> None:
         super().__init__(model, variant, profile, target)
         self._open = ExitStack()
-        self._up: _Up | None = None
+        self._up: Up | None = None
         self._is_in_use = False
 
     @contextmanager
     def running(self, job: Job, needs: Needs) -> Iterator[Client]:
         stays_up = False
         try:
-            up = self._up
-            if not (up and self._serves(up.needs, needs) and up.running.process.poll() is None):
-                self.stop()
-                up = self._up = self._start(job, needs)
+            up = self._up = self._still_up_for(needs) or self._start(job, needs)
             with _watched(up):
                 yield up.client
+            check_interruption()
             stays_up = self._is_in_use and not up.client.has_stalled
         finally:
             if not stays_up:
@@ -69,7 +69,7 @@ class OwnedServer(Server):
         if self._is_in_use:
             yield
             return
-        # It holds the device between steps. Another run must not hold one of those steps while it waits for that.
+        # Its log is its own.
         with locked(self._log.with_suffix(""), f"finish {self.label}"):
             self._is_in_use = True
             try:
@@ -83,18 +83,29 @@ class OwnedServer(Server):
         self._open.close()
 
     @abstractmethod
-    def _device(self) -> AbstractContextManager[None]:
+    def _device(self, needs: Needs) -> AbstractContextManager[None]:
         """The lock on what it computes with."""
 
-    def _serves(self, started_for: Needs, needs: Needs) -> bool:
-        return started_for == needs
+    @abstractmethod
+    def _serves(self, started_for: Needs, needs: Needs) -> bool: ...
+
+    def _held_for(self, needs: Needs) -> AbstractContextManager[None]:
+        if self._up and 0 < held_cores() < core_share():
+            self.stop()  # the jobs beside it have ended, and left it their cores
+        self._still_up_for(needs)
+        return self._device(needs)
+
+    def _still_up_for(self, needs: Needs) -> Up | None:
+        if not (self._up and self._serves(self._up.needs, needs) and self._up.running.process.poll() is None):
+            self.stop()
+        return self._up
 
     @property
     def _log(self) -> Path:
         return home_folder() / "logs" / self.engine / f"{self.step('serve', {}).folder_name}.log"
 
-    def _start(self, job: Job, needs: Needs) -> _Up:
-        self._open.enter_context(self._device())
+    def _start(self, job: Job, needs: Needs) -> Up:
+        self._open.enter_context(self._device(needs))
         # In a folder and with a log of its own, where it outlives the step that starts it.
         log = self._log if self._is_in_use else job.log
         if self._is_in_use:
@@ -105,7 +116,7 @@ class OwnedServer(Server):
         running = self._open.enter_context(started(Job(scratch, log, job.activity), launch))
         job.activity.detail = detail
         computing = partial(is_computing, running.process.pid)
-        return _Up(running, needs, Client(running.http, launch.address.model_name, self.engine, computing))
+        return Up(running, needs, Client(running.http, launch.address.model_name, self.engine, computing))
 
     def _sets_template_thinking(self) -> bool:
         return any(_THINKING_OPTION.search(word) for word in (*self.profile.args, *self.profile.env.values()))
@@ -116,7 +127,7 @@ class OwnedServer(Server):
 
 
 @contextmanager
-def _watched(up: _Up) -> Iterator[None]:
+def _watched(up: Up) -> Iterator[None]:
     running, launch = up.running, up.running.launch
     log_start = running.job.log.stat().st_size
     try:

@@ -1,9 +1,10 @@
 """One variant on one engine with one profile: all that the gate and the benchmark know of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from quantship.engine.client import Client
@@ -45,6 +46,10 @@ class Needs:
     pictures: bool = False
     slots: int = 1
     """Requests that are served at once."""
+
+    def covers(self, other: "Needs") -> bool:
+        is_larger = self.context_tokens >= other.context_tokens and self.slots >= other.slots
+        return is_larger and self.pictures == other.pictures
 
 
 class Server(ABC):
@@ -92,6 +97,13 @@ class Server(ABC):
         """What the running engine chose for the quantized layers."""
         return ()
 
+    def gpu_use(self) -> tuple[int, float | None]:
+        """Of the running engine: how many GPUs it has, and what share of the layers' weights is on them."""
+        return 0, None
+
+    def has_room_for(self, needs: Needs) -> bool:
+        return True
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Around all measurements, for an engine that stays up between them."""
@@ -108,10 +120,15 @@ class Server(ABC):
     def label(self) -> str:
         return run_label(self.variant, self.engine, self.profile.name)
 
-    def step(self, kind: str, inputs: dict[str, object]) -> Step:
+    def step(self, kind: str, inputs: Mapping[str, object], needs: Needs | None = None) -> Step:
+        """`needs` are those with which it will run the server."""
         if files := self.profile.local_files():
-            inputs = inputs | {"profile's files": hash_user_files(home_folder(), files, "read the profile's files")}
-        return Step(kind, self.model, self.label, self.inputs() | inputs)
+            inputs = {**inputs, "profile's files": hash_user_files(home_folder(), files, "read the profile's files")}
+        device = partial(self._held_for, needs) if needs else nullcontext
+        return Step(kind, self.model, self.label, {**self.inputs(), **inputs}, device)
+
+    def _held_for(self, needs: Needs) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 def run_label(variant: str, engine: ServingEngine, profile: str) -> str:

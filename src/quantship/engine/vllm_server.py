@@ -1,6 +1,7 @@
 """vLLM."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from quantship.profile.profile import Profile
 from quantship.recipe.model import Recipe
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.staging import staged
-from quantship.target.catalog import target_of
+from quantship.target.catalog import CPU, target_of
 from quantship.target.lock import exclusive
 from quantship.target.machine import this_machine
 from quantship.toolchains.vllm import Vllm
@@ -30,6 +31,11 @@ from quantship.variant.names import BASELINE
 
 _TEMPLATE_OPTIONS = "--default-chat-template-kwargs"
 _API_KEY = "VLLM_API_KEY"
+_PARALLEL_FLAGS = (
+    ("--tensor-parallel-size", "-tp"),
+    ("--pipeline-parallel-size", "-pp"),
+    ("--data-parallel-size", "-dp"),
+)
 
 
 def _is_text_only(profile: Profile) -> bool:
@@ -57,7 +63,7 @@ class VllmServer(OwnedServer):
         draft: Checkpoint | None = None,
     ) -> None:
         model, variant = (weights.model, weights.variant) if isinstance(weights, Export) else (weights.name, BASELINE)
-        super().__init__(model, variant, profile, target_of(this_machine()))
+        super().__init__(model, variant, profile, target_of(this_machine()) if this_machine().gpus else CPU)
         self.vllm = vllm
         self.weights = weights
         self.recipe = recipe
@@ -156,7 +162,12 @@ class VllmServer(OwnedServer):
     def kernels(self) -> tuple[str, ...]:
         return kernels_in(self._up.running.job.log.read_text(errors="replace")) if self._up else ()
 
-    def _device(self) -> AbstractContextManager[None]:
+    def gpu_use(self) -> tuple[int, float | None]:
+        sizes = (self.profile.value_of(*flags) or "" for flags in _PARALLEL_FLAGS)
+        count = min(len(this_machine().gpus), math.prod(int(size) for size in sizes if size.isdecimal()))
+        return count, None if any("offload" in word for word in self.profile.args) else 1.0
+
+    def _device(self, needs: Needs) -> AbstractContextManager[None]:
         return exclusive(uses_gpu=bool(this_machine().gpus))
 
     def _serves(self, started_for: Needs, needs: Needs) -> bool:

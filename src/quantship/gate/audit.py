@@ -20,6 +20,7 @@ from quantship.source.checkpoint import Checkpoint
 from quantship.source.selection import mtp_files
 from quantship.store.step import Step
 from quantship.store.store import Store
+from quantship.target.lock import one_core
 from quantship.toolchains.modelopt import ModelOpt
 from quantship.variant.modelopt.contents import Headers, read_headers
 from quantship.variant.modelopt.export import Export
@@ -47,7 +48,7 @@ def audit(store: Store, modelopt: ModelOpt, export: Export, checkpoint: Checkpoi
         (job.folder / _RESULT).write_bytes(_FINDINGS.dump_json(findings))
 
     inputs = {"export": export.digest, "source": checkpoint and checkpoint.digest, "method": 2}
-    output = store.run(Step("audit", export.model, export.variant, inputs), run)
+    output = store.run(Step("audit", export.model, export.variant, inputs, one_core), run)
     # No hash covers these two.
     unstored = [*_file_modes(export), *_unreached_experts(export, modelopt.settings.allow_unreached_experts)]
     return _FINDINGS.validate_json(output.files[_RESULT].path.read_bytes()) + _grouped(unstored)
@@ -78,7 +79,7 @@ def audit_found(
         (job.folder / _RESULT).write_bytes(_FINDINGS.dump_json(findings))
 
     inputs = {"export": export.digest, "source": checkpoint and checkpoint.digest, "method": ["found", 1]}
-    output = store.run(Step("audit", export.model, export.variant, inputs), run)
+    output = store.run(Step("audit", export.model, export.variant, inputs, one_core), run)
     findings = _FINDINGS.validate_json(output.files[_RESULT].path.read_bytes())
     # Modes come from how the folder was copied here, and are not uploaded.
     notes: Notes = [*findings, *_grouped(replace(fault, severity="warning") for fault in _file_modes(export))]

@@ -9,8 +9,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from quantship.corpus.text import Text, scored_positions
+from quantship.corpus.text import Text
+from quantship.engine.llama_seat import Seat
 from quantship.errors import BadArtifactError, ToolError
+from quantship.fit.layout import Load
 from quantship.gate.report import Fidelity
 from quantship.process import Command, Job, Meter
 from quantship.store.step import Output, Step, StoredFile
@@ -48,7 +50,7 @@ def compute_reference(store: Store, llama: LlamaCpp, baseline: Artifact, text: T
             write_result(job, _run_perplexity(job, llama, baseline, text, options, patterns))
 
     inputs = {"baseline": baseline.digest, "evaluation text": text.inputs, **_method(llama)}
-    output = store.run(Step("reference", baseline.model, "", inputs), run)
+    output = store.run(Step("reference", baseline.model, "", inputs, _seat(llama, baseline, text).device), run)
     fidelity = Fidelity.of_the_reference(**read_result(output))
     return Reference(text, output.files[_COMPACT_REFERENCE if llama.has_bindings else _FULL_REFERENCE], fidelity)
 
@@ -65,7 +67,8 @@ def measure_fidelity(store: Store, llama: LlamaCpp, artifact: Artifact, referenc
         write_result(job, figures | {"perplexity_ratio": figures["perplexity"] / reference.fidelity.perplexity})
 
     inputs = {"file": artifact.digest, "reference": reference.file.sha256, **_method(llama)}
-    output = store.run(Step("fidelity", artifact.model, artifact.variant, inputs), run)
+    device = _seat(llama, artifact, reference.text).device
+    output = store.run(Step("fidelity", artifact.model, artifact.variant, inputs, device), run)
     return Fidelity(method="llama-cpp-python" if llama.has_bindings else "llama-perplexity", **read_result(output))
 
 
@@ -73,29 +76,38 @@ def _method(llama: LlamaCpp) -> dict[str, object]:
     return {"method": ["bindings" if llama.has_bindings else "tools", 1], **llama.runtime_inputs}
 
 
+def _seat(llama: LlamaCpp, artifact: Artifact, text: Text) -> Seat:
+    return Seat(llama, artifact, Load(text.chunk_tokens, batch_tokens=text.chunk_tokens, all_logits=True))
+
+
 def _run_bindings(job: Job, llama: LlamaCpp, artifact: Artifact, text: Text, options: Command) -> None:
-    sizes = ["--chunks", text.chunks, "--chunk-tokens", text.chunk_tokens]
-    arguments = [artifact.path, *options, *sizes, "--threads", llama.threads, "--gpu-layers"]
-    layers = llama.settings.gpu_layers
-    with llama.exclusive():
-        try:
-            llama.run_script(job, "measure_logits.py", [*arguments, -1 if layers is None else layers])
-        except ToolError:
-            if llama.backend == "cpu" or layers is not None:
-                raise
-            # Unlike the tools, the bindings do not fit a model to the GPUs. Batches use them even with no layer.
-            llama.run_script(job, "measure_logits.py", [*arguments, 0])
+    sizes = ["--chunks", text.chunks, "--chunk-tokens", text.chunk_tokens, "--first-scored", text.first_scored]
+    seat = _seat(llama, artifact, text)
+    arguments, env = [artifact.path, *options, *sizes], seat.env() | {"OPENBLAS_NUM_THREADS": "1"}
+    try:
+        llama.run_script(job, "measure_logits.py", [*arguments, *seat.flags(seat.placement())], env)
+    except ToolError:
+        if not llama.uses_gpu or llama.settings.gpu_layers is not None:
+            raise
+        # Should the plan have been wrong. Batches use the GPUs even with no layer on them.
+        llama.run_script(job, "measure_logits.py", [*arguments, *seat.flags(None), "--n-gpu-layers", 0], env)
 
 
 def _run_perplexity(
     job: Job, llama: LlamaCpp, artifact: Artifact, text: Text, options: Command, patterns: dict[str, str]
 ) -> dict[str, float]:
     sizes = ["--ctx-size", text.chunk_tokens, "--batch-size", text.chunk_tokens, "--chunks", text.chunks]
-    command = [llama.tool("llama-perplexity"), "--model", artifact.path, *options, *sizes, *llama.runtime_flags]
-    meter = Meter(r"(?:\[|\n +)(?P<done>\d+)(?:\]| {4})", text.chunks)
-    with llama.exclusive():
-        output = job.run("llama-perplexity", command, meter=meter)
-    figures: dict[str, float] = {"positions": text.chunks * scored_positions(text.chunk_tokens)}
+    seat, meter = _seat(llama, artifact, text), Meter(r"(?:\[|\n +)(?P<done>\d+)(?:\]| {4})", text.chunks)
+    command = [
+        llama.tool("llama-perplexity"),
+        "--model",
+        artifact.path,
+        *options,
+        *sizes,
+        *seat.flags(seat.placement()),
+    ]
+    output = job.run("llama-perplexity", command, env=seat.env(), meter=meter)
+    figures: dict[str, float] = {"positions": text.positions}
     for name, pattern in patterns.items():
         # It exits with 0 after most of its errors.
         if not (match := re.search(pattern, output)):

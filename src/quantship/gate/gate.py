@@ -1,10 +1,12 @@
 """The gate on one variant, engine and profile. It stops at a file that cannot be loaded, is not the source's in its
 tokens or template, or cannot be scored. The caller holds the server in use."""
 
+from contextlib import suppress
+
 from quantship.corpus.text import Text
 from quantship.engine.llama_server import LlamaServer
 from quantship.engine.server import EngineCrashError, Server
-from quantship.errors import BadArtifactError
+from quantship.errors import BadArtifactError, ToolError
 from quantship.gate import blame, scoring
 from quantship.gate.behaviour.examine import Subject, examine, role_of
 from quantship.gate.behaviour.talk import needs_of
@@ -86,6 +88,7 @@ class Gate:
         if trial.plain:
             with trial.plain.in_use():
                 plain = collect_greedy(store, trial.plain, settings)
+        scored = self._score_ahead(trial, baseline)
         report = self.load(trial)
         if not report.passed:
             return report
@@ -93,7 +96,7 @@ class Gate:
             return report.adding(not_run(AFTER_LOAD, _STATIC))
         try:
             if not trial.plain:
-                scored = scoring.score(store, trial, baseline, settings)
+                scored = scored or scoring.score(store, trial, baseline, settings)
                 report = report.adding(scored.notes, fidelity=scored.fidelity, limits=scored.limits)
                 self._agreements[key] = scored.fidelity.top_token_agreement if scored.fidelity and report.passed else 1
             subject.agreement = self._agreements.get(key, 1)
@@ -104,6 +107,18 @@ class Gate:
         except (BadArtifactError, EngineCrashError) as error:
             report = report.adding([_as_finding(error), *not_run(AFTER_LOAD, _EARLIER_FAILURE)])
         return report if report.passed else blame.of_a_variant(report, trial, subject, source)
+
+    def _score_ahead(self, trial: Trial, baseline: Baseline | None) -> scoring.Score | None:
+        """So that llama-server starts once. Where it fails, loading has the better words for it."""
+        if (
+            trial.is_ours
+            and isinstance(trial.server, LlamaServer)
+            and not trial.plain
+            and self.settings.reaches("quick")
+        ):
+            with suppress(BadArtifactError, ToolError):
+                return scoring.score(self.store, trial, baseline, self.settings)
+        return None
 
     def _against_the_source(self, report: GateReport, trial: Trial, reference: scoring.Reference) -> GateReport:
         server, settings, origin = trial.server, self.settings, self.origin

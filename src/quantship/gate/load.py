@@ -17,5 +17,5 @@ def check_load(store: Store, server: Server, settings: GateSettings) -> tuple[st
         with server.running(job, needs):
             (job.folder / "kernels.json").write_text(json.dumps(server.kernels()))
 
-    output = store.run(server.step("load", {"method": 1}), run)
+    output = store.run(server.step("load", {"method": 1}, needs), run)
     return tuple(json.loads(output.files["kernels.json"].path.read_text()))

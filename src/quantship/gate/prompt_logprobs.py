@@ -35,11 +35,12 @@ def compute_reference(store: Store, server: Server, text: Text) -> Reference:
     def run(job: Job) -> None:
         with _scoring(job, server, text) as client:
             chunks = _chunks(client, text)
-            rows = list(_predictions(job, client, chunks))
+            rows = list(_predictions(job, client, chunks, text.first_scored))
         (job.folder / _REFERENCE).write_text(json.dumps({"chunks": chunks, "predictions": rows}))
         write_result(job, {"positions": len(rows), "perplexity": divergence.perplexity(_likelihoods(rows))})
 
-    output = store.run(server.step("reference", {"evaluation text": text.inputs, "method": [TOP, 1]}), run)
+    inputs = {"evaluation text": text.inputs, "method": [TOP, 1]}
+    output = store.run(server.step("reference", inputs, _needs(text)), run)
     return Reference(text, output.files[_REFERENCE], Fidelity.of_the_reference(**read_result(output)))
 
 
@@ -47,14 +48,15 @@ def measure_fidelity(store: Store, server: Server, reference: Reference) -> Fide
     def run(job: Job) -> None:
         stored = json.loads(reference.file.path.read_text())
         with _scoring(job, server, reference.text) as client:
-            rows = list(_predictions(job, client, stored["chunks"]))
+            rows = list(_predictions(job, client, stored["chunks"], reference.text.first_scored))
         expected = [Prediction(*row) for row in stored["predictions"]]
         pairs = list(zip(expected, rows, strict=True))
         kld = np.array([top_k_divergence(p.top, q.top) for p, q in pairs])
         same_top = np.array([next(iter(p.top)) == next(iter(q.top)) for p, q in pairs])
         write_result(job, divergence.summarize(kld, same_top, _likelihoods(rows), _likelihoods(expected)))
 
-    output = store.run(server.step("fidelity", {"reference": reference.file.sha256, "method": [TOP, 1]}), run)
+    inputs = {"reference": reference.file.sha256, "method": [TOP, 1]}
+    output = store.run(server.step("fidelity", inputs, _needs(reference.text)), run)
     return Fidelity(method="top-k estimate", **read_result(output))
 
 
@@ -76,10 +78,14 @@ def top_k_divergence(log_p: Mapping[str, float], log_q: Mapping[str, float]) -> 
     return max(0.0, total + rest_p * math.log(rest_p / rest_q))
 
 
+def _needs(text: Text) -> Needs:
+    return Needs(text.chunk_tokens + 1)
+
+
 @contextmanager
 def _scoring(job: Job, server: Server, text: Text) -> Iterator[Client]:
     try:
-        with server.running(job, Needs(text.chunk_tokens + 1)) as client:
+        with server.running(job, _needs(text)) as client:
             yield client
     except RequestRefusedError as error:
         if "out of range float" in str(error).lower():  # JSON has no NaN
@@ -97,14 +103,14 @@ def _chunks(client: Client, text: Text) -> list[list[int]]:
     return [start + tokens[number * size + len(start) : (number + 1) * size] for number in range(count)]
 
 
-def _predictions(job: Job, client: Client, chunks: list[list[int]]) -> Iterator[Prediction]:
+def _predictions(job: Job, client: Client, chunks: list[list[int]], first_scored: int) -> Iterator[Prediction]:
     job.activity.total = len(chunks)
     for tokens in chunks:
         request = {"prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": TOP}
         positions = client.post("/v1/completions", request)["choices"][0].get("prompt_logprobs")
         if not positions or len(positions) != len(tokens):
             raise RequestRefusedError("its answer lacks them")
-        first = len(tokens) // 2 + 1
+        first = first_scored + 1
         for token, entries in zip(tokens[first:], positions[first:], strict=True):
             if any(entry["logprob"] is None or math.isnan(entry["logprob"]) for entry in entries.values()):
                 raise BadArtifactError("fidelity", "It cannot be scored: its logits are not finite.")

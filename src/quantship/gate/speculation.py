@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from quantship.engine.client import Client, RequestRefusedError
+from quantship.engine.drafts import drafted_so_far
 from quantship.engine.server import Server
 from quantship.files import sha256_json
 from quantship.frozen import Frozen
@@ -21,7 +22,6 @@ _CANDIDATES = 5
 _VERSE = "The miller ground the wheat, the baker baked the bread, and the children carried it home."
 # Gives a drafter that only looks back something to propose.
 _ECHO = Probe(name="echo", ask=f"Repeat this sentence exactly: {_VERSE}", lead=f"{_VERSE} {_VERSE} The miller")
-_COUNTERS = {"draft_n": "draft", "draft_n_accepted": "accepted"}  # llama-server's names, and vLLM's
 # It leaves no text: llama-server lists it as nothing, and vLLM spells it out.
 _STOP_TOKEN = re.compile(r"|<.+>|\[.+\]")
 
@@ -68,7 +68,7 @@ def collect_greedy(store: Store, server: Server, settings: GateSettings) -> Gree
                     job.activity.advance()
             except RequestRefusedError as error:
                 raise job.failure(f"The server failed a greedy request: {error}") from error
-            drafted, accepted = (_count(client, responses, name) for name in _COUNTERS)
+            drafted, accepted = _counts(client, responses)
         choices = [response["choices"][0] for response in responses]
         greedy = Greedy(
             answers=tuple(map(_answer, probes, choices)),
@@ -79,7 +79,7 @@ def collect_greedy(store: Store, server: Server, settings: GateSettings) -> Gree
         (job.folder / "greedy.json").write_text(greedy.model_dump_json())
 
     inputs = {"probes": sha256_json([probe.model_dump() for probe in probes]), "request": request, "method": 1}
-    output = store.run(server.step("greedy", inputs), run)
+    output = store.run(server.step("greedy", inputs, needs_of(server, settings)), run)
     return Greedy.model_validate_json(output.files["greedy.json"].path.read_bytes())
 
 
@@ -149,9 +149,7 @@ def _answer(probe: Probe, choice: dict[str, Any]) -> GreedyAnswer:
     return GreedyAnswer(probe=probe.name, text=choice["text"], choices=choices)
 
 
-def _count(client: Client, responses: Sequence[dict[str, Any]], name: str) -> int | None:
+def _counts(client: Client, responses: Sequence[dict[str, Any]]) -> Sequence[int | None]:
     if all("timings" in response for response in responses):
-        return sum(response["timings"].get(name, 0) for response in responses)
-    metric = rf"^vllm:spec_decode_num_{_COUNTERS[name]}_tokens_total\S* (\S+)$"
-    counts = re.findall(metric, client.http.get("/metrics").text, re.MULTILINE)
-    return round(sum(map(float, counts))) if counts else None
+        return [sum(each["timings"].get(name, 0) for each in responses) for name in ("draft_n", "draft_n_accepted")]
+    return drafted_so_far(client) or (None, None)

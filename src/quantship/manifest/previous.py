@@ -7,15 +7,19 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from quantship.benchmark.limits import EarlierSpeed
+from quantship.benchmark.speed import Speed
 from quantship.corpus.text import Text
 from quantship.errors import InputError
 from quantship.gate.regression import Earlier
 from quantship.gate.transcript import Answer, Session
 from quantship.manifest.model import MANIFEST_NAME, Manifest, SourceEntry, VariantEntry
 from quantship.manifest.released import read_manifest
-from quantship.manifest.run import source_entry
+from quantship.manifest.run import Run, source_entry
 from quantship.recipe.gate import GateSettings
 from quantship.source.checkpoint import Checkpoint
+from quantship.target.catalog import CPU
+from quantship.target.machine import this_machine
 from quantship.variant.names import BASELINE
 
 _LINE: TypeAdapter[Answer | Session] = TypeAdapter(Answer | Session)
@@ -49,6 +53,21 @@ class History:
     def of_a_variant(self, name: str, engine: str, profile: str, hashes: Collection[str]) -> Earlier | None:
         return self._find(name, engine, profile, lambda _, entry: set(hashes) == _hashes(entry))
 
+    def speed_of(self, run: Run) -> EarlierSpeed | None:
+        """The same bytes count here, since an engine can grow slower. Only this very measurement is passed over."""
+        assert run.speed
+        key, machine = (run.engine, run.target, run.profile.name), this_machine()
+        for folder, manifest in self._releases():
+            entries = (entry for entry in manifest.variants if entry.name == run.variant and entry.verdict == "pass")
+            for other in (other for entry in entries for other in entry.runs if other.key == key):
+                theirs = manifest.provenance(other.release).machine
+                is_alike = theirs.gpus[:1] == machine.gpus[:1] and (
+                    run.target != CPU or (theirs.cpu, theirs.cores) == (machine.cpu, machine.cores)
+                )
+                if is_alike and other.speed and _are_comparable(other.speed, run.speed):
+                    return EarlierSpeed(folder.parent.name, other.speed)
+        return None
+
     def _find(
         self, name: str, engine: str, profile: str, is_same: Callable[[Manifest, VariantEntry], bool]
     ) -> Earlier | None:
@@ -61,7 +80,8 @@ class History:
             # A manifest from before profiles has the figures of its one run in the variant.
             run = next(iter(runs), None) if entry.runs else entry
             if run and run.fidelity:
-                fidelity = run.fidelity if self._was_scored_alike(manifest) else None
+                is_alike = self._was_scored_alike(manifest) and run.fidelity.positions == self.text.positions
+                fidelity = run.fidelity if is_alike else None
                 return Earlier(folder.parent.name, fidelity, self._transcripts(folder, manifest, run.transcripts))
         return None
 
@@ -96,6 +116,11 @@ class History:
             return tuple(map(_LINE.validate_json, (folder / path).read_bytes().splitlines()))
         except (OSError, ValidationError):
             return ()
+
+
+def _are_comparable(theirs: Speed, own: Speed) -> bool:
+    requests = {(speed.prompt_tokens, speed.output_tokens) for speed in (theirs, own)}
+    return len(requests) == 1 and theirs.decode_tokens_per_s != own.decode_tokens_per_s
 
 
 def _hashes(holder: SourceEntry | VariantEntry) -> set[str]:

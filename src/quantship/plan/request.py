@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from quantship.benchmark.sweep import require_context
 from quantship.errors import InputError, QuantshipError
 from quantship.gate.behaviour.probes import chosen_probes
 from quantship.gate.lineup import Scope, select_profiles
@@ -95,8 +96,9 @@ def make_request(
     quants: Sequence[str] | None = None,
     calibration: str | None = None,
     depth: Depth | None = None,
+    low_disk: bool = False,
 ) -> Request:
-    settings = _with_options(load_recipe(recipe), quants, calibration)
+    settings = _with_options(load_recipe(recipe), quants, calibration, low_disk)
     are_defaults = not quants and (recipe == DEFAULT_RECIPE or not settings.variants)
     names = tuple(dict.fromkeys(map(canonical_name, settings.variants or load_recipe().variants or ())))
     known = None if settings.llama_cpp.is_fork else pinned_types()
@@ -113,6 +115,7 @@ def make_request(
         )
     _require_a_use_for_the_text(settings, names)
     resolved, machine = resolve_source(source, settings.source), this_machine()
+    require_context(settings.benchmark, resolved.context_tokens, is_headline_fixed=False)
     if resolved.is_local:
         read_shapes(resolved)  # refuses a truncated file
     exports = (name for name in selection.names if name in MODELOPT_VARIANTS)
@@ -120,13 +123,23 @@ def make_request(
     return Request(resolved, settings, selection, choose_engines(settings, selection.names, resolved, machine))
 
 
+def require_a_destination(request: Request, owner: str | None) -> None:
+    if request.recipe.resources.low_disk and owner is None:
+        raise InputError(
+            "Low-disk mode deletes each variant once it is uploaded, and there is nowhere to upload to.",
+            "Give --publish OWNER, or leave --low-disk and resources.low_disk out.",
+        )
+
+
 def with_canonical_limits(gate: GateSettings) -> GateSettings:
     limits = {canonical_name(name): value for name, value in gate.limits_by_variant.items()}
     return gate.model_copy(update={"limits_by_variant": limits})
 
 
-def _with_options(recipe: Recipe, quants: Sequence[str] | None, calibration: str | None) -> Recipe:
+def _with_options(recipe: Recipe, quants: Sequence[str] | None, calibration: str | None, low_disk: bool) -> Recipe:
     fields = dict(recipe)
+    if low_disk:
+        fields["resources"] = dict(recipe.resources) | {"low_disk": True}
     if quants:
         fields["variants"] = quants
     if calibration:

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from quantship.frozen import Frozen
+from quantship.recipe.benchmark import BenchmarkSettings
 from quantship.recipe.fields import (
     LocalPath,
     Names,
@@ -66,6 +67,8 @@ class Calibration(TextSettings):
 class Evaluation(TextSettings):
     positions: Annotated[int, Field(ge=256)] = 4_000
     """How many next-token predictions are compared with the reference."""
+    scored: Literal["all", "second-half"] = "all"
+    """Of each chunk. llama-perplexity, and so any fork, scores the second half, and reads twice as much text."""
 
 
 class GgufSettings(Frozen):
@@ -81,19 +84,6 @@ class GgufSettings(Frozen):
     @classmethod
     def _yaml_words(cls, value: object) -> object:
         return switch_word(value, "compute")
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, int) else value
-
-
-class BenchmarkSettings(Frozen):
-    prompt_tokens: Annotated[int, Field(ge=8)] = 512
-    output_tokens: Annotated[int, Field(ge=8)] = 128
-    repeats: Annotated[int, Field(ge=2)] = 3
-    """Timed requests, after one to warm up."""
-    streams: Annotated[tuple[Annotated[int, Field(ge=1, le=256)], ...], BeforeValidator(_listed)] = ()
-    """Numbers of requests at once, for a sweep beside the figures for one stream."""
 
 
 class LlamaCppSettings(Frozen):

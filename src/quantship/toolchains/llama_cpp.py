@@ -4,7 +4,6 @@ import re
 import subprocess
 import tarfile
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +15,8 @@ from quantship.files import sha256_json
 from quantship.locations import CONFIGS
 from quantship.process import COUNTER, Command, Job, tool_environment
 from quantship.recipe.model import LlamaCppSettings
-from quantship.target.catalog import device_label, target_of
-from quantship.target.lock import exclusive
+from quantship.target.catalog import CPU, target_of
+from quantship.target.lock import core_share, held_cores
 from quantship.target.machine import Machine, this_machine
 from quantship.toolchains.environment import Lock, create_environment, interpreter, pip, python_in
 from quantship.toolchains.folder import ToolchainFolder
@@ -58,11 +57,23 @@ class LlamaCpp:
         return self.settings.threads or self.machine.cores
 
     @property
+    def working_threads(self) -> int:
+        """For a tool that starts now, which may have other jobs beside it. No result depends on the number."""
+        available = held_cores() or core_share()
+        return self.threads if available >= self.machine.cores else min(self.threads, available)
+
+    @property
+    def thread_variables(self) -> dict[str, str]:
+        return dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(self.working_threads))
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self.backend != "cpu" and self.settings.gpu_layers != 0
+
+    @property
     def target(self) -> str:
         """What the engine computes on, which is the CPU wherever the GPUs go unused."""
-        if self.backend == "cpu":
-            return "cpu"
-        return target_of(self.machine) if self.backend == "cuda" else device_label(self.machine.cpu)
+        return target_of(self.machine) if self.uses_gpu else CPU
 
     @property
     def runtime_inputs(self) -> dict[str, object]:
@@ -73,14 +84,6 @@ class LlamaCpp:
             "threads": self.threads,
             "GPU layers": self.settings.gpu_layers,
         }
-
-    @property
-    def runtime_flags(self) -> list[str | int]:
-        layers = self.settings.gpu_layers
-        return ["--threads", self.threads, *(() if layers is None else ("--n-gpu-layers", layers))]
-
-    def exclusive(self) -> AbstractContextManager[None]:
-        return exclusive(uses_gpu=self.backend == "cuda")
 
     def tool(self, name: str) -> Path:
         return self.bin_folder / name

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from quantship.benchmark.speed import Speed, SweepPoint
 from quantship.card.table import fidelity_of
 from quantship.card.text import escaped
 from quantship.manifest.model import MANIFEST_NAME, Manifest, RunEntry, VariantEntry
@@ -113,11 +114,34 @@ def _metrics(baseline: VariantEntry, variant: VariantEntry, run: RunEntry | None
             own = metrics[f"speed/{phase}_tokens_per_s"] = getattr(speed, f"{phase}_tokens_per_s")
             theirs = getattr(yardstick, f"{phase}_tokens_per_s", None)
             metrics[f"speed/{phase}_ratio_to_baseline"] = own / theirs if theirs else None
+        metrics |= _further(speed)
     # The comparison page plots the first that it was given.
     yield from ((name, value, 0) for name, value in sorted(metrics.items()) if value is not None)
     for point in speed.sweep if speed else ():
-        yield "speed/by_streams/output_tokens_per_s", point.output_tokens_per_s, point.streams
-        yield "speed/by_streams/decode_tokens_per_s", point.decode_tokens_per_s, point.streams
+        yield from _point("speed/by_streams", point, point.streams)
+    for point in speed.by_prompt_length if speed else ():
+        yield from _point("speed/by_prompt_tokens", point, point.prompt_tokens or 0)
+
+
+def _further(speed: Speed) -> dict[str, float | None]:
+    metrics: dict[str, float | None] = {f"latency/{name}": value for name, value in _latencies(speed)}
+    metrics |= {f"gpu/{name}": value for name, value in speed.gpus or ()}
+    for each in speed.speculation:
+        metrics[f"speculation/{each.workload}_acceptance_rate"] = each.acceptance_rate
+        metrics[f"speculation/{each.workload}_speed_up"] = each.speed_up
+    return metrics
+
+
+def _point(group: str, point: SweepPoint, step: int) -> Iterator[Point]:
+    rates = point.model_dump(include={f"{phase}_tokens_per_s" for phase in ("output", "decode", "prefill")})
+    for name, value in (*rates.items(), *_latencies(point)):
+        if value is not None:
+            yield f"{group}/{name}", value, step
+
+
+def _latencies(figures: Speed | SweepPoint) -> Iterator[tuple[str, float]]:
+    for name in ("time_to_first_token", "time_between_tokens"):
+        yield from ((f"{name}_{percentile}", value) for percentile, value in getattr(figures, name) or ())
 
 
 def _yardstick(baseline: VariantEntry, run: RunEntry | None) -> VariantEntry | RunEntry:

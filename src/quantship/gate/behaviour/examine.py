@@ -1,5 +1,6 @@
 """Runs the exercises on one server, beside the source's, and draws more samples where the verdict is unclear."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -31,6 +32,8 @@ class Subject:
         self.settings = settings
         self.said: dict[str, list[Transcript]] = {}
         self.rounds: dict[str, int] = {}
+        self.turn = threading.Lock()
+        """Variants that are gated side by side share their source."""
         self.agreement = 1.0
         """Of its top tokens with the source's, once that is measured and within the limits."""
 
@@ -111,7 +114,7 @@ class _Examination:
         theirs = None
         if source and source.done(exercise):
             self._keep_up(source, exercise, rounds)
-            theirs = read_samples(exercise, source.said[exercise.name], self.foreign_tokens)
+            theirs = read_samples(exercise, tuple(source.said[exercise.name]), self.foreign_tokens)
         own = read_samples(exercise, subject.said[exercise.name], self.foreign_tokens)
         is_chat = subject.server.traits().is_chat
         self.judgements[exercise] = judge(exercise, own, theirs, self.role, is_chat, agreement=subject.agreement)
@@ -135,8 +138,9 @@ class _Examination:
     def _keep_up(self, source: Subject, exercise: Exercise, rounds: int) -> None:
         if source.done(exercise) >= rounds:
             return
+        self.subject.server.stop()  # whoever has the source's turn may be waiting for this device
         try:
-            with source.server.in_place_of(self.subject.server):
+            with source.turn, source.server.in_use():
                 source.practise(exercise, rounds)
         except (BrokeDownError, BadArtifactError):
             self.exhausted.add(exercise)  # no fault of the file under test

@@ -106,8 +106,8 @@ def perform(
             "method": 2,
         }
         detail = ("" if exercise.thinking == ONE_MODE else exercise.thinking, f"round {sample + 1}" if sample else "")
-        step = server.step(exercise.check.replace("_", "-"), inputs).detailed(" ".join(filter(None, detail)))
-        yield from collect(store, server, settings, step, jobs, workers)
+        step = server.step(exercise.check.replace("_", "-"), inputs, needs_of(server, settings, pictures=True))
+        yield from collect(store, server, settings, step.detailed(" ".join(filter(None, detail))), jobs, workers)
 
 
 def _check_of(probe: Probe) -> str:

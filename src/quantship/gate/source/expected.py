@@ -16,6 +16,7 @@ from quantship.source.selection import is_code
 from quantship.source.staging import staged_files
 from quantship.store.step import Step
 from quantship.store.store import Store
+from quantship.target.lock import one_core
 
 _RESULT = "expected.json"
 
@@ -95,7 +96,7 @@ def describe_folder(
         "samples": sha256_json(request),
         "method": 1,
     }
-    output = store.run(Step("describe", model, variant, inputs), run)
+    output = store.run(Step("describe", model, variant, inputs, one_core), run)
     return Expected.model_validate_json(output.files[_RESULT].path.read_bytes())
 
 

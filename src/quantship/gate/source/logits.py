@@ -72,7 +72,8 @@ def compare_with_source(
         return _failed(f"The source is broken: in transformers {problem}. Check the checkpoint's weights.", "source")
 
     own = Fidelity.of_the_reference(result["positions"], result["perplexity"])
-    source = Reference(replace(text, chunks=len(chunks)), output.files[_COMPACT if llama.has_bindings else _FULL], own)
+    halves = replace(text, chunks=len(chunks), is_scored_whole=False)
+    source = Reference(halves, output.files[_COMPACT if llama.has_bindings else _FULL], own)
     try:
         fidelity = measure_fidelity(store, llama, baseline, source).model_copy(update={"method": "transformers"})
     except BadArtifactError as error:

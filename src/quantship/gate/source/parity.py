@@ -35,7 +35,7 @@ def check_parity(store: Store, server: Server, needs: Needs, expected: Expected 
         (job.folder / _RESULT).write_text(observed.model_dump_json(), encoding="utf-8")
 
     asked = [samples().model_dump(), texts_for(source), is_chat, source and [*source.turn_ends, *source.stop_tokens]]
-    output = store.run(server.step("parity", {"samples": sha256_json(asked), "method": 1}), run)
+    output = store.run(server.step("parity", {"samples": sha256_json(asked), "method": 1}, needs), run)
     observed = Observed.model_validate_json(output.files[_RESULT].path.read_bytes())
 
     notes: Notes = [*judge_tokenizer(observed, source), *judge_start(observed, source)]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from quantship.corpus.text import Toolchain
@@ -12,7 +13,7 @@ from quantship.source.checkpoint import Checkpoint
 from quantship.source.staging import staged
 from quantship.store.step import Output, Step
 from quantship.store.store import Store
-from quantship.target.lock import exclusive
+from quantship.target.lock import core_share, exclusive
 from quantship.target.machine import this_machine
 from quantship.target.memory import free_memory_bytes, total_memory_bytes
 from quantship.toolchains.llama_cpp import LlamaCpp
@@ -40,10 +41,10 @@ def run_in_transformers(
     weight_bytes = weight_bytes or sum(checkpoint.source.files[name] for name in checkpoint.source.weights)
     needed = _FIXED_BYTES + _WORKING_SHARE * weight_bytes
     _require(needed, total_memory_bytes(), "the machine has", "Run it on a larger machine.")
-    threads = toolchain.threads if isinstance(toolchain, LlamaCpp) else this_machine().cores
 
     def run(job: Job) -> None:
-        with staged(checkpoint.for_gguf, job.folder, allow_code) as view, exclusive(bool(this_machine().gpus)):
+        with staged(checkpoint.for_gguf, job.folder, allow_code) as view:
+            threads = toolchain.working_threads if isinstance(toolchain, LlamaCpp) else core_share()
             free = free_memory_bytes()
             _require(needed, free, "the free memory is", "Free some, and run again.")
             settings = {"allow_code": allow_code, "threads": threads, "weight_bytes": weight_bytes}
@@ -53,7 +54,8 @@ def run_in_transformers(
 
     inputs = {"source": checkpoint.for_gguf.digest, "Python packages": toolchain.packages_key, "allow_code": allow_code}
     try:
-        output = store.run(replace(step, inputs={**inputs, **step.inputs}), run)
+        device = partial(exclusive, bool(this_machine().gpus))
+        output = store.run(replace(step, inputs={**inputs, **step.inputs}, device=device), run)
     except ToolError as error:
         raise CannotRunError(f"{error.cause} Its log is in logs/{step.kind} of quantship's home.") from error
     result: dict[str, Any] = json.loads(output.files[RESULT].path.read_bytes())

@@ -17,6 +17,7 @@ from quantship.process import Job
 from quantship.source.checkpoint import Checkpoint
 from quantship.store.step import Step
 from quantship.store.store import Store
+from quantship.target.lock import cores
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.gguf.artifact import EMBEDDING, OUTPUT, Artifact, Gguf, read_gguf
 from quantship.variant.gguf.found import FP8_GGUF
@@ -148,11 +149,12 @@ def _scan(store: Store, llama: LlamaCpp, step: Step, jobs: Callable[[], _Jobs]) 
     def run(job: Job) -> None:
         listing = job.folder / "jobs.json"
         listing.write_text(json.dumps(jobs()))
-        arguments = [library, header, listing, min(llama.threads, _MOST_THREADS)]
+        arguments = [library, header, listing, min(llama.working_threads, _MOST_THREADS)]
         llama.run_script(job, "scan_tensors.py", arguments, {"OPENBLAS_NUM_THREADS": "1"})
         listing.unlink()
 
-    output = store.run(replace(step, inputs={**step.inputs, "engine": llama.engine_key, "method": _METHOD}), run)
+    inputs = {**step.inputs, "engine": llama.engine_key, "method": _METHOD}
+    output = store.run(replace(step, inputs=inputs, device=cores), run)
     return _SCANS.validate_json(output.files["scans.json"].path.read_bytes())
 
 

@@ -1,4 +1,4 @@
-"""Takes a GGUF's logits through llama-cpp-python, on the positions that llama-perplexity scores.
+"""Takes a GGUF's logits through llama-cpp-python, in the chunks that llama-perplexity would cut.
 
 With --text it writes reference.npz; with --reference it compares the model with one. Both write result.json.
 """
@@ -27,17 +27,22 @@ class BadModelError(Exception):
 
 
 class Model:
-    def __init__(self, path: Path, chunk_tokens: int, threads: int, gpu_layers: int) -> None:
+    def __init__(self, args: argparse.Namespace) -> None:
+        chunk_tokens, self.first_scored = args.chunk_tokens, args.first_scored
         llama_cpp.llama_log_set(llama_cpp.llama_log_callback(), None)  # back to llama.cpp's own logger
         llama_cpp.llama_backend_init()
         model_params = llama_cpp.llama_model_default_params()
-        model_params.n_gpu_layers = gpu_layers
-        self.model = model = llama_cpp.llama_model_load_from_file(os.fsencode(path), model_params)
+        model_params.n_gpu_layers = args.n_gpu_layers
+        if args.tensor_split:
+            shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*map(float, args.tensor_split.split(",")))
+            model_params.tensor_split = shares
+        self.model = model = llama_cpp.llama_model_load_from_file(os.fsencode(args.model), model_params)
         if not model:
             raise SystemExit("The model did not load.")
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = chunk_tokens
-        params.n_threads = params.n_threads_batch = threads
+        params.n_threads = params.n_threads_batch = args.threads
+        params.op_offload = not args.no_op_offload
         self.context = llama_cpp.llama_init_from_model(model, params)
         if not self.context:
             raise SystemExit("No context could be made.")
@@ -63,7 +68,7 @@ class Model:
         """The log probabilities at each scored position, and the token that really follows."""
         for number, tokens in enumerate(chunks):
             print(f"[{number}/{len(chunks)}]")
-            first = len(tokens) // 2
+            first = self.first_scored
             self._decode(tokens, first)
             for position in range(first, len(tokens) - 1):
                 pointer = llama_cpp.llama_get_logits_ith(self.context, position)
@@ -119,10 +124,13 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     for name in ("--text", "--reference"):
         parser.add_argument(name, type=Path)
-    for name in ("--chunks", "--chunk-tokens", "--threads", "--gpu-layers"):
+    for name in ("--chunks", "--chunk-tokens", "--first-scored", "--threads"):
         parser.add_argument(name, type=int, required=True)
+    parser.add_argument("-ngl", "--n-gpu-layers", type=int, default=-1)
+    parser.add_argument("-ts", "--tensor-split")
+    parser.add_argument("--no-op-offload", action="store_true")
     args = parser.parse_args()
-    model = Model(args.model, args.chunk_tokens, args.threads, args.gpu_layers)
+    model = Model(args)
     result: object
     try:
         if args.text:

@@ -10,6 +10,7 @@ from quantship.source.staging import StagedView, staged
 from quantship.source.tensors import mask_suffixes
 from quantship.store.step import Step, StoredFile
 from quantship.store.store import Store
+from quantship.target.lock import cores
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.toolchains.llama_cpp_source import CONVERTER
 from quantship.variant.gguf.artifact import Artifact
@@ -36,7 +37,8 @@ def _convert(store: Store, llama: LlamaCpp, checkpoint: Checkpoint, recipe: Reci
             run_converter(job, llama, view, name, projector=projector)
 
     inputs = {"source": checkpoint.digest, **converter_inputs(llama, checkpoint.name, recipe.source.allow_code)}
-    return store.run(Step("convert", checkpoint.name, "projector" if projector else BASELINE, inputs), run).files[name]
+    step = Step("convert", checkpoint.name, "projector" if projector else BASELINE, inputs, cores)
+    return store.run(step, run).files[name]
 
 
 def converter_inputs(llama: LlamaCpp, model: str, allow_code: bool) -> dict[str, object]:
@@ -58,7 +60,7 @@ def run_converter(
     output = ["--outtype", "bf16", "--outfile", "model.gguf", *(["--mmproj"] if projector else [])]
     command = [llama.python, llama.tree.folder / CONVERTER, view.folder, *output, *options]
     try:
-        job.run("llama.cpp's converter", command, env=view.env, meter=_WRITING)
+        job.run("llama.cpp's converter", command, env=view.env | llama.thread_variables, meter=_WRITING)
     except ToolError as error:
         _raise_if_unsupported(error, projector)
         raise

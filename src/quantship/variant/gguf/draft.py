@@ -6,6 +6,7 @@ from quantship.source.checkpoint import Checkpoint
 from quantship.source.staging import staged
 from quantship.store.step import Step
 from quantship.store.store import Store
+from quantship.target.lock import cores
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.gguf.convert import converter_inputs, run_converter
@@ -29,7 +30,8 @@ def convert_draft(
         "target": target.digest_without_weights if target else None,
         **converter_inputs(llama, draft.name, allow_code),
     }
-    return Artifact(draft.name, _DRAFT, (store.run(Step("convert", draft.name, _DRAFT, inputs), run).files[name],))
+    output = store.run(Step("convert", draft.name, _DRAFT, inputs, cores), run)
+    return Artifact(draft.name, _DRAFT, (output.files[name],))
 
 
 def needs_its_target(profile: Profile) -> bool:

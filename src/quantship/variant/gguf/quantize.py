@@ -5,6 +5,7 @@ from dataclasses import replace
 from quantship.process import COUNTER, Job
 from quantship.store.step import Step, StoredFile
 from quantship.store.store import Store
+from quantship.target.lock import cores
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.gguf.imatrix import IMATRIX_NAME
@@ -45,7 +46,7 @@ def _quantize(
             link.symlink_to(imatrix.path)
         # The converter leaves some sources' tensors quantized, such as gpt-oss's experts.
         flags = ["--allow-requantize", *options, *(["--imatrix", link.name] if imatrix else [])]
-        command = [llama.tool("llama-quantize"), *flags, baseline.path, job.folder / name, kind, llama.threads]
+        command = [llama.tool("llama-quantize"), *flags, baseline.path, job.folder / name, kind, llama.working_threads]
         job.run("llama-quantize", command, meter=COUNTER)
         link.unlink(missing_ok=True)
 
@@ -57,7 +58,7 @@ def _quantize(
         "engine": llama.engine_key,
         "method": 1,
     }
-    output = store.run(Step("quantize", baseline.model, variant, inputs), run)
+    output = store.run(Step("quantize", baseline.model, variant, inputs, cores), run)
     return replace(baseline, variant=variant, files=(output.files[name],))
 
 

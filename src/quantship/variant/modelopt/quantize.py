@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -56,10 +57,9 @@ def quantize(
             raw, request = view.folder.parent.with_name("raw"), view.folder.parent.with_name("request.json")
             text = _text_request(*texts) if texts else None
             fields = {**choices, "units": sorted(layers.units), "text": text}
-            with exclusive(bool(this_machine().gpus)):
-                # Only now has the run that held the device given its memory back.
-                request.write_text(json.dumps({**fields, "memory": free_memory_bytes()}))
-                _run_modelopt(job, modelopt, [view.folder, request, raw], view.env)
+            # Only now has the run that held the device given its memory back.
+            request.write_text(json.dumps({**fields, "memory": free_memory_bytes()}))
+            _run_modelopt(job, modelopt, [view.folder, request, raw], view.env)
             assemble(checkpoint, raw, job.folder / _EXPORT)
 
     inputs = {
@@ -70,7 +70,8 @@ def quantize(
         "Python packages": modelopt.packages_key,
         "method": 2,
     }
-    output = store.run(Step("quantize", checkpoint.name, variant, inputs), run)
+    device = partial(exclusive, bool(this_machine().gpus))
+    output = store.run(Step("quantize", checkpoint.name, variant, inputs, device), run)
     files = {name.removeprefix(f"{_EXPORT}/"): file for name, file in output.files.items() if name != _CALIBRATION}
     calibration = Calibration.model_validate_json(output.files[_CALIBRATION].path.read_bytes())
     if texts:

@@ -6,6 +6,7 @@ from quantship.source.selection import is_code
 from quantship.source.staging import staged_files
 from quantship.store.step import Step
 from quantship.store.store import Store
+from quantship.target.lock import cores
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.gguf.convert import converter_inputs, run_converter
@@ -35,7 +36,8 @@ def repack(store: Store, llama: LlamaCpp, export: Export, allow_code: bool) -> A
                 raise
 
     inputs = {"export": export.digest, **converter_inputs(llama, export.model, allow_code)}
-    return Artifact(export.model, variant, (store.run(Step("repack", export.model, variant, inputs), run).files[name],))
+    output = store.run(Step("repack", export.model, variant, inputs, cores), run)
+    return Artifact(export.model, variant, (output.files[name],))
 
 
 def _is_refusal(line: str) -> bool:

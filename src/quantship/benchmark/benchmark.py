@@ -1,0 +1,149 @@
+"""The benchmark on one server. Each point is a step of its own, so that a server that dies loses no finished one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import TypeVar
+
+from pydantic import TypeAdapter
+
+from quantship.benchmark.point import SPARE_TOKENS, Measured, Shape, measure_point
+from quantship.benchmark.speculation import PROMPT_TOKENS, Workload, measure_workloads, speed_up, workloads
+from quantship.benchmark.speed import Gap, GpuUse, Speed, SweepPoint
+from quantship.benchmark.stream import VoidTimingError
+from quantship.benchmark.sweep import headline_of, plan_sweep
+from quantship.engine.client import Client
+from quantship.engine.endpoint import Endpoint
+from quantship.engine.server import Needs, Server
+from quantship.errors import BadArtifactError, QuantshipError, ToolError
+from quantship.files import sha256_json
+from quantship.process import Job
+from quantship.progress import Activity
+from quantship.recipe.benchmark import BenchmarkSettings
+from quantship.store.store import Store
+from quantship.target.gpu_memory import watching_memory
+from quantship.target.lock import cores, held_gpus
+
+T = TypeVar("T")
+_RESULT = "result.json"
+_SWEEP_REPEATS = 2
+_STOPPING_RULE = {"precision", "max_repeats", "max_seconds"}
+
+
+class VoidError(ToolError):
+    """The server lives, and the figure cannot be trusted."""
+
+
+class Benchmark:
+    """The caller holds the server in use. Whatever is raised, `speed` has what was finished."""
+
+    def __init__(
+        self, store: Store, server: Server, settings: BenchmarkSettings, inputs: Mapping[str, object] | None = None
+    ) -> None:
+        self.speed: Speed | None = None
+        self._store, self._server, self._settings, self._inputs = store, server, settings, inputs or {}
+
+    def run(self) -> None:
+        sweep = plan_sweep(self._server, self._settings)
+        headline = self._point(sweep.headline, sweep.headline.needs, is_headline=True)
+        self.speed = headline.as_headline(self._server.target).model_copy(update={"not_measured": sweep.left_out})
+        series = {"by_prompt_length": sweep.lengths, "sweep": sweep.streams}
+        waiting = [(name, shape) for name, shapes in series.items() for shape in shapes]
+        for number, (name, shape) in enumerate(waiting):
+            try:
+                # With the needs of the largest, so that one start of the server does for the series.
+                own = headline if shape == sweep.headline else self._point(shape, series[name][-1].needs)
+                points = sorted({*getattr(self.speed, name), headline.point, own.point}, key=_position)
+                self._update(name, points)
+            except VoidError as error:
+                self._add_gap(str(shape), error.cause)
+            except QuantshipError as error:
+                self._add_gap(str(shape), error.cause)
+                for _, unreached in waiting[number + 1 :]:
+                    self._add_gap(str(unreached), "The server had failed before.")
+                raise
+
+    def add_speculation(self, speculative: Server, plain: Server) -> None:
+        """The caller holds `speculative` in use."""
+        mode = speculative.profile.speculative
+        assert self.speed and mode
+        own, theirs = (Benchmark(self._store, each, self._settings, self._inputs) for each in (speculative, plain))
+        try:
+            with_it = own.workloads()
+            with plain.in_place_of(speculative):
+                gains = [speed_up(mode.mode, *pair) for pair in zip(with_it, theirs.workloads(), strict=True)]
+        except VoidError as error:
+            self._add_gap(f"speculation with {mode.mode}", error.cause)
+        else:
+            self._update("speculation", [*self.speed.speculation, *gains])
+
+    def workloads(self) -> list[Workload]:
+        traits = self._server.traits()
+        output_tokens = headline_of(self._settings, traits.context_tokens).output_tokens
+        wanted = PROMPT_TOKENS + output_tokens + SPARE_TOKENS
+
+        def measure(client: Client, activity: Activity) -> list[Workload]:
+            return list(measure_workloads(client, traits.is_chat, output_tokens, activity))
+
+        inputs = {"workloads": sha256_json(workloads()), "output tokens": output_tokens}
+        needs = Needs(min(wanted, traits.context_tokens or wanted))
+        return self._timed("on chat and code", inputs, needs, measure, TypeAdapter(list[Workload]))
+
+    def _point(self, shape: Shape, needs: Needs, *, is_headline: bool = False) -> Measured:
+        server, least = self._server, self._settings.repeats if is_headline else _SWEEP_REPEATS
+
+        def measure(client: Client, activity: Activity) -> Measured:
+            count, share = server.gpu_use()
+            with watching_memory(held_gpus() if count else ()) as memory:
+                measured = measure_point(client, shape, least, self._settings, activity)
+            gpus = GpuUse(count=count, offloaded_share=share, peak_memory_bytes=memory.peak_bytes)
+            return measured.with_gpus(gpus if count else None)
+
+        inputs = {"request": vars(shape), "repeats": [least, self._settings.model_dump(include=_STOPPING_RULE)]}
+        return self._timed("" if is_headline else f"with {shape}", inputs, needs, measure, TypeAdapter(Measured))
+
+    def _timed(
+        self,
+        detail: str,
+        inputs: Mapping[str, object],
+        needs: Needs,
+        measure: Callable[[Client, Activity], T],
+        form: TypeAdapter[T],
+    ) -> T:
+        server = self._server
+        step = server.step("benchmark", {**inputs, **self._inputs, "method": 2}, needs).detailed(detail)
+
+        @contextmanager
+        def alone() -> Iterator[None]:
+            # Beside a GPU too: an engine whose own threads wait for a core leaves it idle.
+            with step.device(), nullcontext() if isinstance(server, Endpoint) else cores():
+                yield
+
+        def run(job: Job) -> None:
+            void = None
+            try:
+                with server.running(job, needs) as client:
+                    try:
+                        (job.folder / _RESULT).write_bytes(form.dump_json(measure(client, job.activity)))
+                    except VoidTimingError as error:
+                        void = error  # on the way out, a server that has died says so
+            except BadArtifactError as error:
+                raise ToolError(error.message, "`quantship check` says what is wrong with a file.") from error
+            if void:
+                raise VoidError(
+                    f"The benchmark is void: {void}", "Look into the server's log, and run again."
+                ) from void
+
+        return form.validate_json(self._store.run(replace(step, device=alone), run).files[_RESULT].path.read_bytes())
+
+    def _add_gap(self, point: str, reason: str) -> None:
+        assert self.speed
+        self._update("not_measured", [*self.speed.not_measured, Gap(point=point, reason=reason)])
+
+    def _update(self, name: str, values: list[T]) -> None:
+        assert self.speed
+        self.speed = self.speed.model_copy(update={name: tuple(values)})
+
+
+def _position(point: SweepPoint) -> tuple[int, int]:
+    return point.streams, point.prompt_tokens or 0

@@ -1,0 +1,59 @@
+"""Usage: python -m tests.benchmarks.pipeline_speed [DEPTH...]
+
+Times by_hand.sh, and then the same four quants of SmolLM2-135M at each depth, each in an empty home. Both start from a
+checkpoint on disk. Build the toolchain first, and run nothing else.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from quantship.engine.launch import private_address
+from quantship.recipe.model import Recipe
+from quantship.source.checkpoint import obtain
+from quantship.source.source import resolve_source
+from quantship.store.store import Store
+from quantship.toolchains.llama_cpp import ensure_llama_cpp
+from tests.benchmarks.release_cost import release
+from tests.support.releases import SMOLLM
+
+TEXTS = Path(__file__).parents[3] / "shared" / "data" / "wikitext-2"
+QUANTS = ("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M")
+
+
+def by_hand(checkpoint, folder):
+    llama, script = ensure_llama_cpp(Recipe().llama_cpp), Path(__file__).with_name("by_hand.sh")
+    tools = [llama.python, llama.tree.folder, llama.bin_folder]
+    command = [
+        script,
+        *tools,
+        checkpoint,
+        TEXTS / "valid.txt",
+        TEXTS / "test.txt",
+        llama.threads,
+        private_address().port,
+    ]
+    started = time.perf_counter()
+    with (folder / "log").open("wb") as log:
+        subprocess.run(list(map(str, command)), cwd=folder, stdout=log, stderr=log, check=True)
+    seconds = time.perf_counter() - started
+    for name in ("BF16", *QUANTS):
+        prefill, decode = (test["avg_ts"] for test in json.loads((folder / f"{name}.bench.json").read_text()))
+        print(f"llama-bench, {name}: prefill {prefill:.0f}, decode {decode:.1f} tokens/s")
+    return seconds
+
+
+if __name__ == "__main__":
+    if not TEXTS.is_dir():
+        sys.exit(f"Skipped: the script reads WikiText-2 from {TEXTS}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint = obtain(Store(Path(scratch, "download")), resolve_source(SMOLLM, Recipe().source)).folder
+        script_s = by_hand(checkpoint, Path(tempfile.mkdtemp(dir=scratch)))
+        print(f"by hand: {script_s:.0f} s", flush=True)
+        for depth in sys.argv[1:] or ("quick", "standard"):
+            arguments = [checkpoint, "--depth", depth, *(f"--quant={name}" for name in QUANTS)]
+            seconds, report = release(arguments, tempfile.mkdtemp(dir=scratch))
+            print(f"{depth}: {seconds / script_s:.2f} of the script's time; {report}", flush=True)
