@@ -14,6 +14,10 @@ from quantship.files import sha256_json
 from quantship.frozen import Frozen
 
 
+def label_of(words: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", words.strip())
+
+
 @dataclass(frozen=True)
 class Step:
     """`inputs` holds all that changes the output, under names that a user can read, and never a path.
@@ -38,7 +42,7 @@ class Step:
 
     @property
     def label(self) -> str:
-        return re.sub(r"[^\w.-]+", "-", f"{self.model} {self.variant}".strip())
+        return label_of(f"{self.model} {self.variant}")
 
     @property
     def folder_name(self) -> str:

@@ -11,21 +11,33 @@ from pydantic import ValidationError
 from quantship import progress
 from quantship.files import locked, remove_tree, sha256_file, write_atomically
 from quantship.process import Job
+from quantship.store.pins import Pins, delete, no_new_pins, pinned, to_trash
 from quantship.store.step import FileRecord, Output, Step, StepRecord, StepRun, StoredFile
 
 RECORD = "step.json"
+PARTIAL, DISCARDED = ".partial", ".discarded"
 Builder = Callable[[Job], Mapping[str, str] | None]
 """Fills the job's folder. It may return the SHA-256 of files that it has hashed already."""
 
 
 class Store:
+    """Several threads may share one. What it has given out is safe from `gc` for as long as it lives."""
+
     def __init__(self, home: Path) -> None:
         self.home = home
         self.runs: list[StepRun] = []
+        self.pins = Pins(home)
+        self._steps: dict[Path, Step] = {}
+
+    def steps(self) -> list[Step]:
+        """All that were asked for, failed ones too."""
+        return list(self._steps.copy().values())
 
     def run(self, step: Step, build: Builder, *, resumable: bool = False) -> Output:
         """`resumable` keeps what an interrupted attempt left, for a builder that checks it."""
-        folder = self.home / "store" / step.kind / step.folder_name
+        folder = self._folder(step)
+        self.pins.add(folder)
+        self._steps[folder] = step
         with locked(folder, f"finish {step.title}"):
             record = self._reuse(step, folder)
         if not record:
@@ -35,6 +47,23 @@ class Store:
         files = {name: StoredFile(folder / name, file.size_bytes, file.sha256) for name, file in record.files.items()}
         return Output(folder, files)
 
+    def discard(self, step: Step) -> bool:
+        """Deletes an output that this run is done with, unless another run uses it or a release has links to it."""
+        folder = self._folder(step)
+        with no_new_pins(self.home):
+            if not folder.exists():
+                return True
+            largest = max((path.stat() for path in folder.rglob("*") if path.is_file()), key=lambda s: s.st_size)
+            if largest.st_nlink > 1 or folder in pinned(self.home, but=self.pins):
+                return False
+            trash = to_trash(folder)
+        delete(trash)
+        _beside(folder, DISCARDED).touch()
+        return True
+
+    def _folder(self, step: Step) -> Path:
+        return self.home / "store" / step.kind / step.folder_name
+
     def _reuse(self, step: Step, folder: Path) -> StepRecord | None:
         if record := _intact_record(folder):
             progress.reporter().reused(step.title)
@@ -42,9 +71,10 @@ class Store:
         return record
 
     def _build(self, step: Step, build: Builder, folder: Path, resumable: bool) -> StepRecord:
-        partial = folder.with_name(f"{folder.name}.partial")
+        partial = _beside(folder, PARTIAL)
         log = self.home / "logs" / step.kind / f"{folder.name}.log"
         reason = _reason_to_run(step, folder, was_attempted=log.exists())
+        _beside(folder, DISCARDED).unlink(missing_ok=True)
         if not resumable:
             remove_tree(partial)
         partial.mkdir(exist_ok=True)
@@ -67,6 +97,10 @@ class Store:
         return record
 
 
+def _beside(folder: Path, suffix: str) -> Path:
+    return folder.with_name(folder.name + suffix)
+
+
 def _record_files(folder: Path, hashes: Mapping[str, str]) -> dict[str, FileRecord]:
     files = {}
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
@@ -81,7 +115,7 @@ def _record_files(folder: Path, hashes: Mapping[str, str]) -> dict[str, FileReco
     return files
 
 
-def _read_record(folder: Path) -> StepRecord | None:
+def read_record(folder: Path) -> StepRecord | None:
     try:
         return StepRecord.model_validate_json((folder / RECORD).read_bytes())
     except (OSError, ValidationError):
@@ -90,7 +124,7 @@ def _read_record(folder: Path) -> StepRecord | None:
 
 def _intact_record(folder: Path) -> StepRecord | None:
     """Size and time vouch for a file; one that was touched or copied is hashed again."""
-    record = _read_record(folder)
+    record = read_record(folder)
     if record is None:
         return None
     touched = {}
@@ -111,9 +145,11 @@ def _intact_record(folder: Path) -> StepRecord | None:
 def _reason_to_run(step: Step, folder: Path, was_attempted: bool) -> str:
     if folder.exists():
         return "its stored output is damaged"
+    if _beside(folder, DISCARDED).exists():
+        return "its output was deleted to save disk"
     if was_attempted:
         return "the last attempt left no output"
-    siblings = map(_read_record, folder.parent.glob(f"{glob.escape(step.label)}-*"))
+    siblings = map(read_record, folder.parent.glob(f"{glob.escape(step.label)}-*"))
     earlier = [record for record in siblings if record and record.label == step.label]
     if not earlier:
         return "first run"
