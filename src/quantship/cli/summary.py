@@ -57,11 +57,15 @@ def print_summary(release: Release, *, stderr: bool) -> None:
         released = [variant.name for variant in manifest.variants if variant.released and variant.folder == folder.name]
         console.print(f"Released {', '.join(released)} in" if released else "Nothing was released. The evidence is in")
         console.print(str(folder), style="bold")
+    if release.offloaded:
+        console.print(f"Low-disk mode uploaded {', '.join(release.offloaded)}, and kept no weights of them here.")
     print_shipments(console, release.shipments)
     console.print(f"Review it in {release.folder / REPORT_NAME}", style="dim")
     if release.mlflow_run_id:
         console.print("Compare the variants in MLflow: quantship ui", style="dim")
-    if not release.shipments and any(variant.clearance != "none" for variant in manifest.released):
+    if not (release.shipments or release.offloaded) and any(
+        variant.clearance != "none" for variant in manifest.released
+    ):
         console.print(f"Publish it: quantship publish {manifest.release} --owner OWNER", style="dim")
 
 

@@ -1,6 +1,6 @@
 """A finished release as its caller sees it: the manifest, and what belongs to this machine and this run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ class Release:
     mlflow_run_id: str | None = None
     """None while the release waits for MLflow."""
     shipments: tuple[Shipment, ...] = ()
+    offloaded: dict[str, str] = field(default_factory=dict)
+    """The variants whose weights low-disk mode has deleted here, and the repo that each went to."""
 
     @property
     def folder(self) -> Path:
@@ -45,6 +47,7 @@ class Release:
         document = self.manifest.model_dump(mode="json")
         for variant in document["variants"]:
             variant["path"] = str(self.paths[variant["name"]]) if variant["name"] in self.paths else None
+            variant["offloaded_to"] = self.offloaded.get(variant["name"])
             for holder in (variant, *variant["runs"]):
                 if holder["transcripts"] and variant["folder"] != self.folder.name:
                     holder["transcripts"] = f"../{variant['folder']}/{holder['transcripts']}"

@@ -1,13 +1,16 @@
 """Finds a released variant from the path of its file or folder, and proves that it is what the gate passed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from quantship.errors import InputError
+from quantship.manifest.local import offloaded_from, require_here
 from quantship.manifest.model import MANIFEST_NAME, FileEntry, Manifest, VariantEntry
 from quantship.store.hashes import hash_user_files
+from quantship.store.pins import Pins
 from quantship.store.step import StoredFile
 from quantship.text_files import parse_json_object, read_text
 from quantship.variant.gguf.artifact import Artifact
@@ -20,8 +23,13 @@ class Released:
     folder: Path
     manifest: Manifest
     entry: VariantEntry
+    _pins: list[Pins] = field(default_factory=list, compare=False)
 
     def verified(self, home: Path) -> Artifact | Export:
+        """`gc --keep` spares the release for as long as this object lives."""
+        self._pins.append(pins := Pins(home))
+        pins.add(self.folder.resolve().parent)
+        require_here(self.folder, (file.path for file in self.entry.files))
         model, name = self.manifest.source.name, self.entry.name
         files = self._verified_files(home, self.entry.files)
         if name in CHECKPOINT_VARIANTS:
@@ -43,7 +51,7 @@ class Released:
 def find_released(path: Path) -> Released:
     # Not resolved: a downloaded release is links into a cache.
     path = path.expanduser().absolute()
-    if not path.exists():
+    if not path.exists() and not any(map(partial(_was_offloaded, path), path.parents[:2])):
         raise InputError(f"There is no {path}.", "Give a GGUF file of a release, or its NVFP4 or FP8 folder.")
     # A split file lies one folder down.
     candidates = [path] if path.is_dir() else []
@@ -63,6 +71,10 @@ def find_released(path: Path) -> Released:
             f"Give one of these in {folder}: {paths}." if paths else f"{folder / MANIFEST_NAME} has the findings.",
         )
     return Released(folder, manifest, named[0])
+
+
+def _was_offloaded(path: Path, folder: Path) -> bool:
+    return any((folder / name).is_relative_to(path) for name in offloaded_from(folder))
 
 
 def read_manifest(path: Path) -> Manifest:

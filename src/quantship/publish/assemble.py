@@ -9,6 +9,7 @@ from quantship.card.report import report
 from quantship.corpus.text import Corpus, Text
 from quantship.files import sha256_json
 from quantship.gate.transcript import Answer, Session, as_lines
+from quantship.manifest.local import Offloaded, add_to_local
 from quantship.manifest.model import MANIFEST_NAME, FileEntry, Manifest, TextEntry, VariantEntry
 from quantship.manifest.names import HELD_BACK, REPORT_NAME, SERVE_RECIPE_NAME
 from quantship.manifest.outcome import Outcome
@@ -20,6 +21,7 @@ from quantship.plan.request import Request
 from quantship.publish.folder import entries_of, fill, with_files
 from quantship.publish.scrub import Scrubber
 from quantship.publish.serve_recipe import serve_recipe
+from quantship.publish.stand_in import stand_ins
 from quantship.source.card import read_card
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.selection import LICENCE_PATTERNS, matching
@@ -93,6 +95,10 @@ class _Folder:
         fill(home, model, Path(release, name), self.stored, self.written | made | {MANIFEST_NAME: manifest.as_bytes()})
         return manifest
 
+    def offloaded(self, name: str) -> list[Offloaded]:
+        files = stand_ins(self.stored | self.rejected)
+        return [Offloaded(folder=name, path=path, repo=file.repo) for path, file in files.items()]
+
     def _shared_files(self, outcome: Outcome) -> dict[str, StoredFile]:
         projector = outcome.artifact.projector if isinstance(outcome.artifact, Artifact) else None
         # The user's own matrix is theirs to publish.
@@ -132,10 +138,15 @@ def assemble(store: Store, evidence: Evidence, outcomes: Sequence[Outcome]) -> R
     manifest, parent = manifest.model_copy(update={"release": release}), store.home / "releases" / model / release
     said = {path: each for folder in folders.values() for path, each in folder.transcripts.items()}
     page = report(store.home, manifest, said)
+    store.pins.add(parent)
     written = [folder.write(store.home, name, release, page) for name, folder in folders.items()]
+    steps = (f"{step.kind}/{step.folder_name}" for step in store.steps())
+    add_to_local(store.home, parent, steps, [file for name, own in folders.items() for file in own.offloaded(name)])
+    offloaded = {outcome.name: file.repo for outcome in outcomes for file in stand_ins(outcome.files).values()}
     paths = {
         entry.name: parent / names[entry.name] / entry.path if entry.path else outcome.stored_path
         for outcome, entry in zip(outcomes, entries, strict=True)
+        if entry.path or entry.name not in offloaded
     }
     return Release(
         manifest=manifest.model_copy(update={"files": written[0].files}),
@@ -143,6 +154,7 @@ def assemble(store: Store, evidence: Evidence, outcomes: Sequence[Outcome]) -> R
         paths={name: path for name, path in paths.items() if path},
         errors={outcome.name: outcome.failure for outcome in outcomes if outcome.failure},
         steps=tuple(store.runs),
+        offloaded=offloaded,
     )
 
 

@@ -1,7 +1,9 @@
 """One commit that takes a repo to a manifest, and the check and the tag that follow it."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
@@ -20,6 +22,21 @@ from quantship.publish.verify import verify_remote
 from quantship.source.selection import matching
 
 _STALE_IN_A_CHECKPOINT = ("model*.safetensors", "pytorch_model*.bin", "*.index.json")
+
+
+@dataclass(frozen=True)
+class Uploaded:
+    """A file that the Hub has, and that this disk no longer does."""
+
+    operation: CommitOperationAdd
+    headers: Path
+    """The folder of its variant's stand-ins."""
+
+    def addition(self) -> CommitOperationAdd:
+        """A copy, since an operation can be committed once."""
+        operation = copy.copy(self.operation)
+        operation._remote_oid = None  # hours old: the client would leave out a file that was in the repo then
+        return operation
 
 
 def addition(file: FileEntry, path: Path) -> CommitOperationAdd:

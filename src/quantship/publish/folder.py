@@ -6,6 +6,7 @@ from pathlib import Path
 
 from quantship.files import link_or_copy, locked, remove_tree
 from quantship.manifest.model import FileEntry, Manifest
+from quantship.publish.stand_in import real_files
 from quantship.store.hashes import remember_hash
 from quantship.store.step import StoredFile
 
@@ -26,6 +27,8 @@ def with_files(manifest: Manifest, written: Mapping[str, bytes]) -> Manifest:
 
 def fill(home: Path, model: str, name: Path, stored: Mapping[str, StoredFile], written: Mapping[str, bytes]) -> None:
     """A folder that exists is mended in place, so that what a user has put in it stays."""
+    if not (stored := real_files(stored)) and not written:
+        return
     releases = home / "releases" / model
     folder, staging = releases / name, releases / ".partial"
     with locked(releases, "finish its release folder"):

@@ -1,20 +1,23 @@
 """One folder of a release on its way to one repo."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub.errors import RepositoryNotFoundError
 
 from quantship import progress
 from quantship.errors import InputError
 from quantship.manifest.folders import Folder
+from quantship.manifest.local import Offloaded, not_here, note_commit, offloaded_from, require_here
 from quantship.manifest.merge import as_withdrawn, holds, merge, what_is_left
 from quantship.manifest.model import FileEntry, Manifest, VariantEntry
 from quantship.manifest.names import SERVE_RECIPE_NAME
 from quantship.publish.access import make_public, require_visibility
-from quantship.publish.commit import addition, as_successor, commit, damage, finish, rendered
+from quantship.publish.commit import Uploaded, addition, as_successor, commit, damage, finish, rendered
 from quantship.publish.remote import Remote, has_tag, read_remote
 from quantship.publish.retry import retrying
 from quantship.publish.serve_recipe import serve_recipe
@@ -38,6 +41,8 @@ class Parcel:
     repo: str
     settings: PublishSettings
     reinstate: bool
+    uploaded: Mapping[FileEntry, Uploaded] = field(default_factory=dict)
+    """By low-disk mode, in this run."""
     before: Remote | None = None
     """The repo as it was before our last attempt to commit."""
     sent: dict[FileEntry, CommitOperationAdd] = field(default_factory=dict)
@@ -65,7 +70,11 @@ class Parcel:
         ]
 
     def require_gated_bytes(self) -> None:
-        files = merge(self.release, None).files
+        elsewhere = self._elsewhere()
+        if elsewhere:
+            self._require_there(retrying(self.repo, self._remote_if_any), elsewhere)
+            progress.note(not_here(self.folder.path, list(elsewhere.values())).cause)
+        files = [file for file in merge(self.release, None).files if file not in {*elsewhere, *self.uploaded}]
         paths = [self.folder.file(file.path) for file in files]
         for file, path, sha256 in zip(files, paths, hash_user_files(self.home, paths, "check the files"), strict=True):
             if sha256 != file.sha256:
@@ -92,6 +101,9 @@ class Parcel:
     def deliver(self) -> Shipment:
         with progress.activity(f"commit to {self.repo}"):
             shipment = retrying(self.repo, self._deliver)
+        if shipment.manifest and shipment.commit:
+            paths = {file.path for file in {*shipment.manifest.files} & {*self.release.files}}
+            note_commit(self.home, self.folder.path, self.repo, shipment.commit, paths)
         for entry in shipment.manifest.variants if shipment.manifest else ():
             if entry.withdrawn and entry.name in {own.name for own in self.release.released}:
                 progress.note(f"{entry.name} was withdrawn, and stays so. `quantship publish --reinstate` ends that.")
@@ -118,6 +130,21 @@ class Parcel:
             return entry.model_copy(update={"released": False, "path": None, "withdrawn": _NO_CLEARANCE})
         return entry
 
+    def _elsewhere(self) -> dict[FileEntry, Offloaded]:
+        """What an earlier run in low-disk mode has deleted here."""
+        offloaded, files = offloaded_from(self.folder.path), (f for e in self.release.released for f in e.files)
+        absent = (file for file in files if file not in self.uploaded and not self.folder.file(file.path).exists())
+        return {file: offloaded[file.path] for file in absent if file.path in offloaded}
+
+    def _remote_if_any(self) -> Remote | None:
+        with suppress(RepositoryNotFoundError):
+            return read_remote(self.repo)
+        return None
+
+    def _require_there(self, remote: Remote | None, files: Mapping[FileEntry, Offloaded]) -> None:
+        if lost := [offloaded for file, offloaded in files.items() if not (remote and remote.has(file))]:
+            raise not_here(self.folder.path, lost)
+
     def _send(self, file: FileEntry) -> None:
         operation = addition(file, self.folder.file(file.path))
         HfApi().preupload_lfs_files(self.repo, [operation], create_pr=self.settings.pull_request, free_memory=False)
@@ -126,6 +153,7 @@ class Parcel:
     def _own(self, merged: Manifest) -> list[FileEntry]:
         release = self.release
         at_hand = {*release.files, *release.held_back, *(file for entry in release.variants for file in entry.files)}
+        at_hand -= self.uploaded.keys()
         return [file for file in merged.files if file in at_hand and self.folder.file(file.path).is_file()]
 
     def _merged(self, remote: Remote, release: Manifest) -> Manifest:
@@ -159,8 +187,10 @@ class Parcel:
         merged = as_successor(remote, self._merged(remote, release))
         if barred := [entry.name for entry in merged.released if self.settings.public and entry.clearance == "private"]:
             raise InputError(f"{self.repo} holds {', '.join(barred)}, which may not be public.", "Withdraw it first.")
+        self._require_there(remote, {file: gone for file, gone in self._elsewhere().items() if file in merged.files})
         manifest, written = rendered(self.home, merged, self._serve_recipe(merged))
         own = [self.sent.get(file) or addition(file, self.folder.file(file.path)) for file in self._own(merged)]
+        own += [self.uploaded[file].addition() for file in merged.files if file in self.uploaded]
         self.before = remote
         made = commit(remote, manifest, [*own, *written], message, propose=propose)
         self.sent.clear()  # an operation can be committed once
@@ -182,7 +212,11 @@ class Parcel:
 
     def _serve_recipe(self, merged: Manifest) -> dict[str, bytes]:
         for entry in (entry for entry in merged.released if merged.kind != "GGUF"):
-            files = {f.path: StoredFile(self.folder.file(f.path), f.size_bytes, f.sha256) for f in entry.files}
-            export = Export(merged.source.name, entry.name, files["config.json"].path.parent, files)
+            folder = next((self.uploaded[file].headers for file in entry.files if file in self.uploaded), None)
+            if folder is None:
+                folder = self.folder.file("config.json").parent
+                require_here(self.folder.path, (f.path for f in entry.files if not (folder / f.path).exists()))
+            files = {file.path: StoredFile(folder / file.path, file.size_bytes, file.sha256) for file in entry.files}
+            export = Export(merged.source.name, entry.name, folder, files)
             return {SERVE_RECIPE_NAME: serve_recipe(merged, export, entry).encode()}
         return {}

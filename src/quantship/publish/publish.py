@@ -1,6 +1,7 @@
 """Puts a release on the Hub: every large file first, then one commit for each repo."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from huggingface_hub.utils import disable_progress_bars
@@ -12,10 +13,22 @@ from quantship.manifest.folders import Folder
 from quantship.publish.access import STATIC_DEPTH, check_access, repo_names
 from quantship.publish.parcel import Parcel
 from quantship.publish.shipment import Shipment
+from quantship.publish.uploads import Uploads
+from quantship.store.pins import Pins
 
 
-def publish(home: Path, folders: Sequence[Folder], owner: str | None, *, reinstate: bool = False) -> Iterator[Shipment]:
+def publish(
+    home: Path, folders: Sequence[Folder], owner: str | None, *, reinstate: bool = False, uploads: Uploads | None = None
+) -> Iterator[Shipment]:
     """Each repo is given as it is done, so that a failure of the next loses nothing."""
+    with closing(Pins(home)) as pins:
+        pins.add(folders[0].path.resolve().parent)
+        yield from _publish(home, folders, owner, reinstate, uploads)
+
+
+def _publish(
+    home: Path, folders: Sequence[Folder], owner: str | None, reinstate: bool, uploads: Uploads | None
+) -> Iterator[Shipment]:
     first = folders[0].manifest
     settings = settings_of(first)
     if first.recipe.get("gate", {}).get("depth") == "static":
@@ -25,7 +38,8 @@ def publish(home: Path, folders: Sequence[Folder], owner: str | None, *, reinsta
     repos = repo_names(settings, owner, first.source.name, (folder.kind for folder in folders))
     if first.source.repo is None and not (settings.base_model and (settings.license or first.source_card.license)):
         progress.note("The card will lack a base model or a licence. A recipe's publish section can give both.")
-    parcels = [Parcel(home, folder, repos[folder.kind], settings, reinstate) for folder in folders]
+    sent = {kind: uploads.files.get(repo, {}) if uploads else {} for kind, repo in repos.items()}
+    parcels = [Parcel(home, folder, repos[folder.kind], settings, reinstate, sent[folder.kind]) for folder in folders]
     obstacles = [obstacle for parcel in parcels for obstacle in parcel.obstacles()]
     if obstacles and settings.ship == "all":
         reason = f"The recipe ships all or nothing, and {'; '.join(obstacles)}."

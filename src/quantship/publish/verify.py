@@ -1,13 +1,14 @@
 """Holds a folder or a repo against its manifest."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from quantship import progress
 from quantship.errors import InputError
 from quantship.files import sha256_file
 from quantship.gate.report import Finding, errors_in
+from quantship.manifest.local import not_here, offloaded_from
 from quantship.manifest.model import MANIFEST_NAME, FileEntry, Manifest, VariantEntry
 from quantship.manifest.waivers import waivable_checks
 from quantship.publish.remote import Remote
@@ -25,10 +26,19 @@ def verify_folder(folder: Path, manifest: Manifest) -> list[Finding]:
     """Every byte is read: a remembered hash would not show a disk's damage."""
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
+    offloaded, findings = offloaded_from(folder), []
+    for entry in manifest.released:
+        if files := [offloaded[file.path] for file in entry.files if file.path in offloaded]:
+            absent, first = not_here(folder, files), files[0]
+            there = f" `quantship verify {first.repo}@{first.commit}` checks them there." if first.commit else ""
+            findings.append(_error("offloaded", f"{absent.cause}{there} {absent.next_step}"))
     with progress.activity(f"read {folder.name}") as activity:
-        activity.total = sum(file.size_bytes for file in manifest.files)
+        activity.total = sum(file.size_bytes for file in manifest.files if file.path not in offloaded)
         try:
-            return list(_verify(manifest, sizes, lambda path: sha256_file(folder / path, activity.advance)))
+            return [
+                *findings,
+                *_verify(manifest, sizes, lambda p: sha256_file(folder / p, activity.advance), offloaded),
+            ]
         except PermissionError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.", "Check the file.") from error
 
@@ -40,10 +50,12 @@ def may_ship(entry: VariantEntry) -> bool:
     return bool(checks) and {waiver.check for waiver in entry.waivers} >= set(checks)
 
 
-def _verify(manifest: Manifest, sizes: Mapping[str, int], sha256: Callable[[str], str]) -> Iterator[Finding]:
+def _verify(
+    manifest: Manifest, sizes: Mapping[str, int], sha256: Callable[[str], str], elsewhere: Collection[str] = ()
+) -> Iterator[Finding]:
     gated = {file: entry for entry in manifest.released for file in entry.files}
     listed = dict.fromkeys((*manifest.files, *gated))
-    for file in listed:
+    for file in (file for file in listed if file.path not in elsewhere):
         yield from _compare(file, sizes, sha256)
     for entry in manifest.released:
         if not may_ship(entry):
