@@ -80,3 +80,19 @@ def compare(a: Found, b: Found, as_json: AsJson = False) -> None:
         from quantship.cli.compare import run
 
         run(a, b, as_json)
+
+
+@commands.command()
+def gc(
+    keep: Annotated[
+        int | None, typer.Option(metavar="N", help="Also delete all but the latest N releases of each model.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be freed, and delete nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Free the disk that no release refers to."""
+    with errors_rendered(as_json, {"freed_bytes": 0, "freed": []}):
+        from quantship.cli.gc import run
+
+        status = run(keep, dry_run=dry_run, as_json=as_json)
+    raise typer.Exit(status)

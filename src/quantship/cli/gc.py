@@ -1,0 +1,40 @@
+"""`quantship gc`."""
+
+from collections import defaultdict
+
+from rich import box
+from rich.table import Column, Table
+
+from quantship.cli.terminal import make_console
+from quantship.errors import ExitStatus, InputError
+from quantship.locations import home_folder
+from quantship.store.collect import Freed, collect
+from quantship.units import format_bytes
+
+_NOUNS = {"release": "releases", "unfinished": "unfinished work", "log": "logs", "plot": "plots"}
+
+
+def run(keep: int | None, *, dry_run: bool, as_json: bool) -> ExitStatus:
+    if keep is not None and keep < 1:
+        raise InputError(f"--keep {keep} would leave no release.", "Give 1 or more. To drop all, delete their folders.")
+    home, console = home_folder(), make_console(stderr=as_json)
+    result = collect(home, keep=keep, dry_run=dry_run)
+    groups: dict[str, list[Freed]] = defaultdict(list)
+    for freed in (freed for freed in result.freed if freed.kind != "lock"):
+        groups[_NOUNS.get(freed.kind, f"{freed.path.parent.name} steps")].append(freed)
+    if groups:
+        table = Table("What", *(Column(name, justify="right") for name in ("Count", "Size")), box=box.SIMPLE_HEAD)
+        for name, group in groups.items():
+            table.add_row(name, str(len(group)), format_bytes(sum(freed.size_bytes for freed in group)))
+        console.print(table, soft_wrap=False)
+    for freed in groups.get("releases", ()):
+        console.print(f"{'Would drop' if dry_run else 'Dropped'} {freed.path}")
+    for note in result.notes:
+        console.print(note, style="yellow")
+    for error in result.errors:
+        make_console(stderr=True).print(error["message"], style="red")
+    done = f"{'Would free' if dry_run else 'Freed'} {format_bytes(result.freed_bytes)}" if groups else "Nothing to free"
+    console.print(f"{done} in {home}. Releases kept: {result.releases}.", style="bold")
+    if as_json:
+        print(result.model_dump_json(indent=2))
+    return ExitStatus.FAILED if result.errors else ExitStatus.PASSED

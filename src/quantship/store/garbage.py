@@ -1,0 +1,136 @@
+"""Finds what no release and no running command refers to. It names only what quantship wrote, and follows no link."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from quantship.files import sha256_file
+from quantship.publish import stand_in
+from quantship.store.pins import TRASH, is_locked
+from quantship.store.references import Kept, References, beyond_the_latest, find_releases
+from quantship.store.store import DISCARDED, PARTIAL, RECORD, read_record
+
+Kind = Literal["release", "step", "unfinished", "log", "plot", "lock"]
+_OF_A_STEP = re.compile(r"(.*-[0-9a-f]{16})(\.\w+)?")
+_PLOT = re.compile(r"[0-9a-f]{32}\.png")
+
+
+class Survey:
+    """True only while no new pins are made."""
+
+    def __init__(self, home: Path, pins: set[Path], keep: int | None) -> None:
+        self.home = home
+        self.pins = pins
+        self.notes: list[str] = []
+        """What is kept, though one might expect it to go."""
+        releases = find_releases(home)
+        old = [release for release in beyond_the_latest(releases, keep) if self._may_drop(release)] if keep else []
+        self.releases = [release for release in releases if release not in old]
+        self.references = References(self.releases)
+        self.garbage: dict[Path, Kind] = {release.path: "release" for release in old}
+        for found in (self._steps(), self._logs(), self._plots(), self._leftovers()):
+            self.garbage.update(found)
+        for release in (release for release in self.releases if not release.is_exact):
+            why = "has no readable list of its steps" if release.is_readable else "cannot be read"
+            self.notes.append(f"{release.path} {why}, so it keeps every step of {release.model}.")
+        if (home / "store").is_symlink():
+            self.notes.append(f"{home / 'store'} is a symlink, and nothing that one leads to is deleted.")
+
+    def _may_drop(self, release: Kept) -> bool:
+        path = release.path
+        if self._is_linked(path):
+            reason = "a symlink leads to it"
+        elif path in self.pins:
+            reason = "a running command uses it"
+        elif self._waits_for_mlflow(path.name):
+            reason = "it waits for MLflow"
+        elif strangers := release.strangers():
+            reason = f"it holds {strangers[0]}, which is no part of the release"
+        else:
+            return True
+        self.notes.append(f"{path} is kept: {reason}.")
+        return False
+
+    def _waits_for_mlflow(self, release: str) -> bool:
+        """By the id anywhere in an event, so that one of any version counts."""
+        for event in (self.home / "mlflow-outbox").glob("*.json"):
+            try:
+                if release.encode() in event.read_bytes():
+                    return True
+            except OSError:
+                return True
+        return False
+
+    def _steps(self) -> Iterator[tuple[Path, Kind]]:
+        busy = 0
+        for kind, path, name, suffix in self._named_after_steps("store"):
+            is_wanted = self.references.to_step(kind, name)
+            if is_wanted and suffix != PARTIAL:
+                continue
+            if self._is_in_use(kind, name):
+                busy += not suffix
+            elif suffix == PARTIAL:
+                yield path, "unfinished"
+            elif suffix in (".lock", DISCARDED):
+                yield path, "lock"
+            elif not suffix and (path / RECORD).exists() and read_record(path) is None:
+                self.notes.append(f"{path} is kept: its {RECORD} cannot be read.")
+            elif not suffix:
+                yield path, "step"
+        if busy:
+            self.notes.append(f"{busy} more {'step is' if busy == 1 else 'steps are'} kept for a running command.")
+
+    def _logs(self) -> Iterator[tuple[Path, Kind]]:
+        for kind, path, name, suffix in self._named_after_steps("logs"):
+            step = self.home / "store" / kind / name
+            if step.parent.is_dir():
+                is_needed = self.references.to_step(kind, name) or self._is_in_use(kind, name)
+                is_needed |= step.exists() and step not in self.garbage
+            else:  # an engine's, which serves many steps
+                is_needed = bool(self.pins) or self.references.to_the_model_of(name)
+            if suffix == ".log" and not is_needed:
+                yield path, "log"
+
+    def _plots(self) -> Iterator[tuple[Path, Kind]]:
+        if self.pins or not all(release.is_readable for release in self.releases):
+            return
+        for path in self._children(self.home / "store" / "plots"):
+            if _PLOT.fullmatch(path.name) and sha256_file(path) not in self.references.hashes:
+                yield path, "plot"
+
+    def _leftovers(self) -> Iterator[tuple[Path, Kind]]:
+        """Of commands that were killed."""
+        models = self._children(self.home / "releases")
+        paths = [p for p in self._children(self.home / stand_in.FOLDER) if p not in self.pins and p.name != TRASH]
+        for model in (model for model in models if model.is_dir() and not self._is_filled(model)):
+            paths += [path for path in self._children(model) if path.name == PARTIAL]
+        kinds = (kind for top in ("store", "logs") for kind in self._children(self.home / top))
+        for parent in (*models, *kinds, self.home / stand_in.FOLDER):
+            paths += self._children(parent / TRASH)
+        yield from ((path, "unfinished") for path in paths)
+
+    def _is_filled(self, model: Path) -> bool:
+        return is_locked(model) or any(pin.parent == model for pin in self.pins)
+
+    def _is_in_use(self, kind: str, name: str) -> bool:
+        folder = self.home / "store" / kind / name
+        # A download takes what it can from those of earlier commits.
+        is_adopted = kind == "download" and any(
+            pin.parent == folder.parent and pin.name[:-16] == name[:-16] and not pin.exists() for pin in self.pins
+        )
+        return folder in self.pins or is_adopted or is_locked(folder)
+
+    def _named_after_steps(self, top: str) -> Iterator[tuple[str, Path, str, str]]:
+        for parent in self._children(self.home / top):
+            for path in self._children(parent):
+                if match := _OF_A_STEP.fullmatch(path.name):
+                    yield parent.name, path, match[1], match[2] or ""
+
+    def _children(self, folder: Path) -> list[Path]:
+        if not folder.is_dir() or self._is_linked(folder):
+            return []
+        return sorted(path for path in folder.iterdir() if not path.is_symlink())
+
+    def _is_linked(self, path: Path) -> bool:
+        return path.resolve() != self.home.resolve() / path.relative_to(self.home)

@@ -1,0 +1,115 @@
+"""The releases in a home, and the steps that they refer to. What cannot be read refers to more, never to less."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantship.errors import InputError
+from quantship.manifest.local import Local, read_local
+from quantship.manifest.model import MANIFEST_NAME, Manifest
+from quantship.manifest.names import HELD_BACK, LOCAL_NAME
+from quantship.manifest.released import read_manifest
+from quantship.store.step import label_of
+
+_OF_ANY_MODEL = ("lint/", "imatrix/own-")
+_OF_ANY_DRAFT = ("download/", "convert/")
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A release on this disk."""
+
+    path: Path
+    local: Local | None
+    manifests: dict[str, Manifest]
+    """By folder."""
+    is_readable: bool
+
+    @property
+    def model(self) -> str:
+        return self.path.parent.name
+
+    @property
+    def is_exact(self) -> bool:
+        return self.is_readable and self.local is not None
+
+    @property
+    def made_at(self) -> int:
+        return max((self.path / folder / MANIFEST_NAME).stat().st_mtime_ns for folder in self.manifests)
+
+    def strangers(self) -> list[str]:
+        """The files in it that are somebody else's."""
+        ours = {LOCAL_NAME}
+        for folder, manifest in self.manifests.items():
+            ours |= {f"{folder}/{MANIFEST_NAME}", *(f"{folder}/{file.path}" for file in manifest.files)}
+            rejected = (*manifest.held_back, *(file for entry in manifest.variants for file in entry.files))
+            ours |= {f"{HELD_BACK}/{folder}/{file.path}" for file in rejected}
+        paths = (path for path in self.path.rglob("*") if path.is_symlink() or not path.is_dir())
+        names = (path.relative_to(self.path) for path in paths)
+        # `hf download` leaves a .cache.
+        return sorted({name.as_posix() for name in names if not {".cache", ".DS_Store"} & {*name.parts}} - ours)
+
+
+class References:
+    def __init__(self, releases: Sequence[Kept]) -> None:
+        vague = [release for release in releases if not release.is_exact]
+        entries = (entry for kept in vague for manifest in kept.manifests.values() for entry in manifest.variants)
+        drafts = {run.draft.name for entry in entries for run in entry.runs if run.draft}
+        self._steps = {step for release in releases if release.local for step in release.local.steps}
+        self._labels = tuple(f"{label_of(name)}-" for name in {release.model for release in vague} | drafts)
+        self._shared: tuple[str, ...] = _OF_ANY_MODEL if vague else ()
+        self._shared += _OF_ANY_DRAFT if not all(release.is_readable for release in releases) else ()
+        self._models = tuple(f"{label_of(release.model)}-" for release in releases)
+        self.hashes = {file.sha256 for kept in releases for each in kept.manifests.values() for file in each.files}
+
+    def to_step(self, kind: str, name: str) -> bool:
+        step = f"{kind}/{name}"
+        is_shared = step.startswith(self._shared) or (bool(self._shared) and "-data-set-" in name)
+        return step in self._steps or name.startswith(self._labels) or is_shared
+
+    def to_the_model_of(self, name: str) -> bool:
+        return name.startswith(self._models)
+
+
+def find_releases(home: Path) -> list[Kept]:
+    root = home / "releases"
+    try:
+        return [kept for model in _folders(root) for path in _folders(model) if (kept := _read(path))]
+    except OSError as error:
+        raise InputError(
+            f"Cannot list the releases in {error.filename}, so nothing was freed: {error.strerror}.",
+            "Make it readable, or remove it.",
+        ) from error
+
+
+def beyond_the_latest(releases: Collection[Kept], count: int) -> Iterator[Kept]:
+    """Of each model, but for the latest that released anything: the next release is held against that one."""
+    for model in sorted({release.model for release in releases}):
+        own = [release for release in releases if release.model == model and release.is_readable]
+        own.sort(key=lambda release: release.made_at, reverse=True)
+        good = next((kept for kept in own if any(manifest.released for manifest in kept.manifests.values())), None)
+        yield from (release for release in own[count:] if release is not good)
+
+
+def _folders(parent: Path) -> list[Path]:
+    """With links that lead nowhere: their disk may be back tomorrow."""
+    if not os.path.lexists(parent):
+        return []
+    paths = (path for path in parent.iterdir() if not path.name.startswith("."))
+    return sorted(path for path in paths if path.is_dir() or (path.is_symlink() and not path.exists()))
+
+
+def _read(path: Path) -> Kept | None:
+    try:
+        folders = [folder for folder in _folders(path) if folder.name != HELD_BACK]
+        if not folders and not (path / HELD_BACK).exists():
+            return None
+    except OSError:
+        folders = []
+    manifests = {}
+    for folder in folders:
+        with suppress(InputError, OSError):
+            manifests[folder.name] = read_manifest(folder / MANIFEST_NAME)
+    return Kept(path, read_local(path), manifests, is_readable=len(manifests) == len(folders) > 0)

@@ -1,0 +1,97 @@
+"""A made-up release whose variants lie in a real store, one step at a time."""
+
+import shutil
+from dataclasses import replace
+
+import yaml
+
+from quantship.corpus.text import Corpus, Text
+from quantship.manifest.folders import open_release
+from quantship.plan.request import make_request
+from quantship.publish.access import check_request
+from quantship.publish.assemble import Evidence, assemble
+from quantship.publish.publish import publish
+from quantship.publish.uploads import Uploads
+from quantship.source.checkpoint import obtain
+from quantship.store.step import Step
+from quantship.store.store import Store
+from quantship.variant.modelopt.export import Export
+from tests.support.made_up import LOOP
+
+
+def put(store, kind, model="m", variant="", size=5000, **inputs):
+    """Gives the folder of a step that writes `size` bytes."""
+    step = Step(kind, model, variant, inputs)
+    return store.run(step, lambda job: (job.folder / "out").write_bytes(b"x" * size) and None).folder
+
+
+class StoredRelease:
+    def __init__(self, workshop, *names, seed=0, **recipe):
+        path = workshop.scratch / "recipe.yaml"
+        path.write_text(yaml.safe_dump({"variants": list(names), **recipe}))
+        self.workshop, self.seed = workshop, seed
+        self.request, self.store = make_request("org/m", str(path)), Store(workshop.home)
+        self.checkpoint, self.outcomes, self.uploads = obtain(self.store, self.request.source), {}, None
+        self.build("BF16")
+
+    def with_low_disk(self):
+        check_request(self.request, "acme")
+        self.uploads = Uploads(self.store, self.request, "acme")
+        return self
+
+    def build(self, name, failing=None, parts=1):
+        outcome = self.outcomes[name] = self.workshop._outcome("m", name, failing, "cpu", self.seed, parts, LOOP)
+        artifact, kind = outcome.artifact, "convert" if name == "BF16" else "split" if parts > 1 else "quantize"
+        files = {file.path.name: file for file in outcome.files.values()}
+
+        def copy(job):
+            for file_name, file in files.items():
+                shutil.copy2(file.path, job.folder / file_name)
+
+        if parts > 1:
+            put(self.store, "quantize", "m", name, seed=self.seed)
+        output = self.store.run(Step(kind, "m", name, {"file": artifact.digest}), copy)
+        if isinstance(artifact, Export):
+            outcome.artifact = replace(artifact, folder=output.folder, files=output.files)
+            put(self.store, "repack", "m", f"{name}_GGUF", export=artifact.digest)
+        else:
+            outcome.artifact = replace(artifact, files=tuple(output.files.values()))
+        put(self.store, "fidelity", "m", name, file=artifact.digest)
+        return outcome
+
+    def offload(self, name, **options):
+        outcome = self.build(name, **options)
+        outcome.artifact = self.uploads.offload(outcome)
+        return outcome
+
+    def assemble(self):
+        text = Text("built-in", self.workshop._stored("text", b"text"), 2, 512)
+        evidence = Evidence(self.request, self.checkpoint, Corpus(text, text), None, {"llama.cpp": "f5e6915c2" * 4})
+        self.release = assemble(self.store, evidence, list(self.outcomes.values()))
+        return self.release
+
+    def publish(self):
+        folders = open_release(self.store.home, self.assemble().manifest.release)
+        try:
+            return list(publish(self.store.home, folders, "acme", uploads=self.uploads))
+        finally:
+            self.end()
+
+    def end(self):
+        """As when its process does."""
+        if self.uploads:
+            self.uploads.close()
+        self.store.pins.close()
+
+    @property
+    def built(self):
+        return [run.step for run in self.store.runs if not run.reused]
+
+
+def stored_release(workshop, *names, failing=None, **options):
+    made = StoredRelease(workshop, *names, **options)
+    for name in names:
+        made.build(name, (failing or {}).get(name))
+    made.assemble()
+    made.end()
+    return made
