@@ -2,16 +2,22 @@
 
 import math
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from quantship.errors import UnsupportedError
+from quantship import progress
+from quantship.errors import QuantshipError, UnsupportedError
 from quantship.frozen import Frozen
 from quantship.manifest.model import Skipped
+from quantship.plan.disk import Estimates, peak_disk_bytes
+from quantship.plan.hours import seconds_by_stage
 from quantship.plan.request import Request
-from quantship.source.source import Source
+from quantship.source.source import Source, resolve_source
 from quantship.source.tensors import Shapes, read_shapes
+from quantship.target.machine import this_machine
 from quantship.variant.gguf.types import QuantType, pinned_types
 from quantship.variant.modelopt.formats import NVFP4_BITS
 from quantship.variant.modelopt.layers import choose_layers
@@ -42,37 +48,62 @@ class Plan(Frozen):
     source_bytes: int
     baseline_bytes: int
     disk_bytes: int
+    """At its peak, in an empty home."""
+    low_disk: bool
+    low_disk_bytes: int
+    """What `disk_bytes` is in low-disk mode."""
+    hours: float
+    hours_by_stage: dict[str, float]
     variants: tuple[PlannedVariant, ...]
     skipped: tuple[Skipped, ...]
 
 
-def make_plan(request: Request) -> Plan:
-    source = request.source
+def make_plan(request: Request, *, low_disk: bool = False) -> Plan:
+    source, low_disk = request.source, low_disk or request.recipe.resources.low_disk
     exact_shapes = read_shapes(source)
     shapes = exact_shapes or _shapes_from_file_size(source)
     selection = request.variants.without({name: _refusal(name, shapes, request) for name in request.variants.names})
+    request = replace(request, variants=selection)
     baseline = _estimate(BASELINE, shapes, request)
     variants = [_estimate(name, shapes, request) for name in selection.names]
     interim = [_estimate(name, shapes, request) for name in _made_on_the_way(selection.names, request)]
-    sizes = [variant.size_bytes or 0 for variant in {baseline, *variants, *interim}]
-    # A split file is kept whole too.
-    split_bytes = sum(
-        size
-        for variant in variants
-        if variant.name not in (NVFP4, FP8)
-        and (size := variant.size_bytes or 0) > request.recipe.gguf.split_above_gb * 1e9
+    # A fork's own type is taken for one of middling size.
+    unknown_bytes = _estimate("Q4_K_M", shapes, request).size_bytes or 0
+    others = (shape for tensor, shape in shapes.items() if _NOT_THE_LANGUAGE_MODEL.search(tensor))
+    estimates = Estimates(
+        request=request,
+        shapes=_language_model(shapes),
+        sizes={variant.name: variant.size_bytes or unknown_bytes for variant in (baseline, *variants, *interim)},
+        projector_bytes=2 * sum(map(math.prod, others)) if source.has_vision and request.recipe.gguf.projector else 0,
+        header_bytes=_metadata_bytes(source),
+        drafts=tuple(_drafts(request)),
     )
-    source_bytes = sum(source.files.values())
+    hours = {stage: seconds / 3600 for stage, seconds in seconds_by_stage(estimates, this_machine()).items()}
     return Plan(
         source=source.pinned,
         parameters=sum(map(math.prod, shapes.values())),
         parameters_are_exact=exact_shapes is not None,
-        source_bytes=source_bytes,
+        source_bytes=sum(source.files.values()),
         baseline_bytes=baseline.size_bytes or 0,
-        disk_bytes=sum(sizes) + split_bytes + (0 if source.is_local else source_bytes),
+        disk_bytes=peak_disk_bytes(estimates, low_disk=low_disk),
+        low_disk=low_disk,
+        low_disk_bytes=peak_disk_bytes(estimates, low_disk=True),
+        hours=round(sum(hours.values()), 4),
+        hours_by_stage={stage: round(each, 4) for stage, each in hours.items() if each},
         variants=tuple(variants),
         skipped=selection.skipped,
     )
+
+
+def _drafts(request: Request) -> Iterator[tuple[Source, int]]:
+    for name in sorted(request.draft_names()):
+        try:
+            draft = resolve_source(name, request.recipe.source)
+        except QuantshipError as error:
+            progress.note(f"The draft {name} is left out of the plan. {error.cause}")
+            continue
+        weights = sum(map(math.prod, _shapes_from_file_size(draft).values()))
+        yield draft, 2 * weights + _metadata_bytes(draft)
 
 
 def _shapes_from_file_size(source: Source) -> Shapes:
@@ -97,6 +128,7 @@ def _made_on_the_way(names: tuple[str, ...], request: Request) -> list[str]:
     """A repack needs its export, and an export is gated as a repack wherever llama.cpp is in use."""
     made = [NVFP4] if NVFP4_GGUF in names else []
     if request.engines.llama_cpp:
+        made += [request.recipe.gate.reference]
         made += [f"{name}_GGUF" for name in (NVFP4, FP8) if name in names]
     return made
 
