@@ -11,15 +11,16 @@ from tests.support.toolchains import ensure_rig
 
 pytestmark = [pytest.mark.real, pytest.mark.live_vllm]
 FLAGS = "--enforce-eager --dtype float32 --max-model-len 1024 --max-num-seqs 2"
+NO_SWEEP = {"streams": [], "prompt_lengths": []}
 
 
 @pytest.fixture(scope="module")
 def recipe(users_toolchains):
     return {
         "calibration": {"tokens": 2048},
-        "evaluation": {"positions": 510},
+        "evaluation": {"positions": 510, "scored": "second-half"},
         "gate": {"probes": ["capital", "sky", "story"], "answer_tokens": 8},
-        "benchmark": {"prompt_tokens": 16, "output_tokens": 8, "repeats": 2},
+        "benchmark": {"prompt_tokens": 16, "output_tokens": 8, "repeats": 2, "max_repeats": 2} | NO_SWEEP,
         "vllm": {"command": [shared_with_the_user(users_toolchains, ensure_rig)]},
         "serve": {"vllm": {"args": FLAGS}},
     }

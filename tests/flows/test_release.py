@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from quantship.corpus.text import scored_positions
 from quantship.files import sha256_file
 from quantship.manifest.model import Manifest
 from quantship.store.store import Store
@@ -56,7 +55,7 @@ def test_every_file_was_talked_to_and_timed(default_release):
         assert "Paris" in answers["capital"]["text"]
         assert max(answer["tokens"] for answer in answers.values()) == 128
         speed = variant["speed"]
-        assert speed.items() >= QUICK["benchmark"].items()
+        assert (speed["prompt_tokens"], speed["output_tokens"], speed["repeats"], speed["sweep"]) == (32, 16, 2, [])
         assert speed["prefill_tokens_per_s"] > 0
         assert speed["decode_tokens_per_s"] > 0
 
@@ -77,7 +76,7 @@ def test_each_manifest_accounts_for_its_folder_and_names_no_local_path(default_r
 def test_by_default_the_text_has_16384_tokens_to_calibrate_on_and_4000_positions_to_score(session, llama):
     _, _, corpus = session.prepare(llama)
     assert corpus.calibration.chunks * corpus.calibration.chunk_tokens >= 16_384
-    assert corpus.evaluation.chunks * scored_positions(corpus.evaluation.chunk_tokens) >= 4000
+    assert corpus.evaluation.positions >= 4000
 
 
 def test_the_quants_were_calibrated_on_the_tokens_that_were_asked_for(default_release):
@@ -109,7 +108,9 @@ def test_it_ran_as_a_prefect_flow_with_tasks(default_release, session):
 def test_a_rerun_reuses_every_step_and_prints_the_table(default_release, session):
     rerun = session.run("release", SMOLLM, "--recipe", session.recipe_file(QUICK))
     assert rerun.status == 0
-    assert rerun.stderr.count("reused ") == len(default_release.document["steps"])
+    reused = {line.removeprefix("reused ") for line in rerun.stderr.splitlines() if line.startswith("reused ")}
+    assert reused == {step["step"] for step in default_release.document["steps"]}
+    assert " start quantize" not in rerun.stderr
     assert str(default_release.folder) in rerun.stdout
     row = next(line for line in rerun.stdout.splitlines() if line.startswith("Q4_K_M")).split()
     variant = default_release.variants["Q4_K_M"]

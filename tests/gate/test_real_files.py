@@ -45,7 +45,7 @@ def test_kld_is_within_5_percent_of_llama_perplexitys(default_release, prepared,
     bf16, evaluation = prepared
     path = tmp_path / "text.txt"
     path.write_text("\n\n".join(d["messages"][-1]["content"] for d in built_in_documents("evaluation")))
-    text = replace(evaluation, file=as_artifact(path).files[0], chunks=4)
+    text = replace(evaluation, file=as_artifact(path).files[0], chunks=4, is_scored_whole=False)
     reference = compute_reference(store, llama, bf16, text)
 
     def perplexity_tool(model, *options):

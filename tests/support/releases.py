@@ -24,8 +24,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUICK = {
     "gate": {"depth": "quick"},
     "calibration": {"tokens": 4096},
-    "evaluation": {"positions": 510},
-    "benchmark": {"prompt_tokens": 32, "output_tokens": 16, "repeats": 2},
+    "evaluation": {"positions": 1022},
+    "benchmark": {"prompt_tokens": 32, "output_tokens": 16, "repeats": 2, "max_repeats": 2},
 }
 BRIEF = QUICK | {"gate": {"depth": "quick", "probes": "sky, story, capital", "answer_tokens": 32}}
 

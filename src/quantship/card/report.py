@@ -9,6 +9,7 @@ from typing import Any
 
 from quantship.card import evidence
 from quantship.card.plots import plots
+from quantship.card.speed import gpu_sentence, speculation_table, sweep_table
 from quantship.card.table import engine_name, ordered, profiles_table, variants_table
 from quantship.card.text import render
 from quantship.gate.symptoms.answer import answer_symptoms
@@ -63,6 +64,16 @@ def report(home: Path, manifest: Manifest, transcripts: Transcripts) -> bytes:
         manifest=manifest,
         table=variants_table(manifest),
         profiles=profiles_table(manifest),
+        speeds=[
+            (
+                f"{entry.name}, {_label(run)}",
+                gpu_sentence(run.speed),
+                [sweep_table(run.speed), speculation_table(run.speed)],
+            )
+            for entry in ordered(manifest)
+            for run in entry.runs
+            if run.speed and run.speed.time_to_first_token
+        ],
         plots={Path(path).stem: base64.b64encode(png).decode() for path, png in plots(home, manifest).items()},
         sections=sections,
         evidence=evidence,

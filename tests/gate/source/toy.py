@@ -80,7 +80,7 @@ class Engine:
     def traits(self):
         return Traits(None, self.template is not None, False, self.template)
 
-    def step(self, kind, inputs):
+    def step(self, kind, inputs, _needs):
         return Step(kind, "toy", "", inputs)
 
     @contextmanager
