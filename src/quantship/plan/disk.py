@@ -14,7 +14,7 @@ from quantship.source.source import Source
 from quantship.source.tensors import Shapes, mask_suffixes
 from quantship.variant.modelopt.architecture import has_mamba, is_moe
 from quantship.variant.modelopt.names import is_linear
-from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4, NVFP4_GGUF
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, MODELOPT_VARIANTS, NVFP4, NVFP4_GGUF
 
 # Each as (for the release, for each variant).
 _PREFECT_BYTES = (5_000_000, 200_000)
@@ -67,7 +67,7 @@ def peak_disk_bytes(estimates: Estimates, *, low_disk: bool) -> int:
     held += _measurements_bytes(estimates)
     files: dict[str, int] = {}
     done = set()
-    for variant in request.variants.quants:
+    for variant in sorted(request.variants.quants, key=MODELOPT_VARIANTS.__contains__):
         for name in (name for name in estimates.steps_of(variant) if name not in files):
             files[name] = sizes[name]
             peak = max(peak, held + sum(files.values()) + _rewritten_bytes(estimates, name))

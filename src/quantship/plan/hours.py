@@ -13,7 +13,7 @@ from typing import NamedTuple
 from quantship.gate.lineup import select_profiles
 from quantship.plan.disk import Estimates
 from quantship.profile.profile import EngineName
-from quantship.target.catalog import known_targets, target_of
+from quantship.target.catalog import Target, known_targets, target_of
 from quantship.target.machine import Machine
 from quantship.toolchains.llama_cpp_build import choose_backend
 from quantship.variant.modelopt.architecture import experts_per_layer
@@ -23,20 +23,17 @@ from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, MODELOPT_VARI
 class _Work(NamedTuple):
     """What a depth asks of each served file."""
 
-    scored_share: float
-    """Tokens that are read for each of the recipe's evaluation positions."""
     probe_prefill_tokens: int
     probe_decode_steps: int
     """Several answers share a step."""
-    timed_requests: int
 
 
 # Fitted to SmolLM2-135M on 2 cores with AVX2. Those for GPUs and for the network are assumed.
 _WORK = {
-    "static": _Work(0, 0, 0, 0),
-    "quick": _Work(2, 300, 150, 1),
-    "standard": _Work(2, 15_000, 3_300, 4),
-    "soak": _Work(2, 60_000, 15_000, 4),
+    "static": _Work(0, 0),
+    "quick": _Work(300, 150),
+    "standard": _Work(15_000, 3_300),
+    "soak": _Work(60_000, 15_000),
 }
 _START_SECONDS = 20  # Prefect, MLflow, the text and the card
 _TOOL_START_SECONDS = 5  # a Python tool that imports torch
@@ -128,7 +125,7 @@ class _Model:
 
     def serve(self, variant: str, file: str, engine: EngineName) -> None:
         request, recipe = self.estimates.request, self.recipe
-        work, speed, timed = _WORK[recipe.gate.depth], self.speed(file, engine), recipe.benchmark
+        work, speed = _WORK[recipe.gate.depth], self.speed(file, engine)
         serving = recipe.serve.vllm if engine == "vllm" else recipe.serve.llama_cpp
         is_repack = engine == "llama.cpp" and variant in CHECKPOINT_VARIANTS
         profiles = len(
@@ -136,10 +133,28 @@ class _Model:
         )
         start = _SERVER_START_SECONDS[engine] + self.estimates.sizes[file] / _DISK_BYTES_PER_S
         probes = work.probe_prefill_tokens * speed.prefill_seconds + work.probe_decode_steps * speed.decode_seconds
-        scoring = work.scored_share * recipe.evaluation.positions * speed.prefill_seconds
-        one_request = timed.prompt_tokens * speed.prefill_seconds + timed.output_tokens * speed.decode_seconds
-        self.seconds["gate"] += scoring + profiles * (start + probes)
-        self.seconds["benchmark"] += profiles * work.timed_requests * one_request
+        self.seconds["gate"] += profiles * (start + probes)
+        if recipe.gate.depth == "static":
+            return
+        is_scored_whole = recipe.evaluation.scored == "all" and not recipe.llama_cpp.is_fork
+        self.seconds["gate"] += (1 if is_scored_whole else 2) * recipe.evaluation.positions * speed.prefill_seconds
+        is_swept = variant == file and variant in request.variants.names
+        self.seconds["benchmark"] += profiles * self._timing(speed, is_swept)
+
+    def _timing(self, speed: _Speed, is_swept: bool) -> float:
+        """Each point with the fewest repeats, and one to warm up."""
+        timed = self.recipe.benchmark.at_depth(self.recipe.gate.depth)
+        timed = timed if is_swept else timed.without_a_sweep()
+        target = known_targets().get(target_of(self.machine), Target())
+        lengths = target.prompt_lengths if timed.prompt_lengths is None else timed.prompt_lengths
+        streams = target.streams if timed.streams is None else timed.streams
+        points = {*((1, length) for length in lengths), *((count, timed.prompt_tokens) for count in (1, *streams))}
+        # A step of many streams is bound by arithmetic, as prefill is.
+        return (timed.repeats + 1) * sum(
+            count * tokens * speed.prefill_seconds
+            + timed.output_tokens * max(speed.decode_seconds, count * speed.prefill_seconds)
+            for count, tokens in points
+        )
 
     def speed(self, file: str, engine: EngineName | None) -> _Speed:
         """Without an engine, in torch. The share of the file that the GPUs cannot hold goes at the CPU's pace."""
