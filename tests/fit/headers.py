@@ -15,7 +15,7 @@ def write_header(path, architecture, metadata, shapes, *, sparse=True):
     writer, data_bytes = gguf.GGUFWriter(path, architecture), 0
     for key, value in metadata.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key if key.startswith("tokenizer.") else f"{architecture}.{key}", value, kind)
+        writer.add_key_value(key if key.startswith(("tokenizer.", "split.")) else f"{architecture}.{key}", value, kind)
     for name, shape in shapes.items():
         dtype = np.dtype(
             np.float16 if len(shape) > 1 and "conv1d" not in name and name[-6:] != ".ssm_a" else np.float32

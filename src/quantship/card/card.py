@@ -52,6 +52,8 @@ def model_card(manifest: Manifest, drawn: Collection[str]) -> str:
         quality_plot=Markdown(QUALITY_PLOT if QUALITY_PLOT in drawn else ""),
         speed_plot=Markdown(SPEED_PLOT if SPEED_PLOT in drawn else ""),
         choices=choice.choices(manifest),
+        splits=choice.splits(manifest),
+        is_by_layer=choice.is_by_layer(manifest),
         context_tokens=choice.context_tokens(manifest),
         commands=commands.run_commands(manifest),
         reproduce=commands.reproducing_command(manifest),

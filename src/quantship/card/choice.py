@@ -4,11 +4,15 @@ import math
 from dataclasses import dataclass
 
 from quantship.card.table import fidelity_of, is_comparable
+from quantship.fit.footprint import Split
+from quantship.fit.layout import usual_context
+from quantship.fit.split import usable_bytes
 from quantship.manifest.model import Manifest, VariantEntry
+from quantship.units import GIB
 
 MEMORIES_GB = (8, 16, 24, 48, 80)
-_CONTEXT_TOKENS = 8192
-_ENGINE_BYTES = 2**30
+# For an entry without a footprint.
+_ENGINE_BYTES = GIB
 _UNKNOWN_CACHE_SHARE = 0.15
 
 
@@ -21,7 +25,7 @@ class Choice:
 
 
 def context_tokens(manifest: Manifest) -> int:
-    return min(_CONTEXT_TOKENS, manifest.context_tokens or _CONTEXT_TOKENS)
+    return usual_context(manifest.context_tokens)
 
 
 def advisable(manifest: Manifest) -> list[VariantEntry]:
@@ -33,15 +37,29 @@ def advisable(manifest: Manifest) -> list[VariantEntry]:
 
 
 def choices(manifest: Manifest) -> list[Choice]:
-    needs = [(entry, _needs_bytes(manifest, entry)) for entry in advisable(manifest)]
-    if not needs:
-        return []
-    nothing = (None, min(size for _, size in needs))
+    entries = advisable(manifest)
+    return [_choice(manifest, entries, memory_gb) for memory_gb in MEMORIES_GB] if entries else []
+
+
+def splits(manifest: Manifest) -> list[tuple[VariantEntry, Split]]:
+    """For each file that is too large for one GPU."""
+    return [(entry, split) for entry in advisable(manifest) if entry.footprint for split in entry.footprint.splits]
+
+
+def is_by_layer(manifest: Manifest) -> bool:
+    return all(entry.footprint for entry in advisable(manifest))
+
+
+def _choice(manifest: Manifest, entries: list[VariantEntry], memory_gb: int) -> Choice:
     # A GPU that is sold with 24 GB has 24 GiB.
-    return [Choice(gb, *next((pair for pair in needs if pair[1] <= gb * 2**30), nothing)) for gb in MEMORIES_GB]
+    needs = [(entry, _needs_bytes(manifest, entry, memory_gb * GIB)) for entry in entries]
+    nothing = (None, min(size for _, size in needs))
+    return Choice(memory_gb, *next((pair for pair in needs if pair[1] <= memory_gb * GIB), nothing))
 
 
-def _needs_bytes(manifest: Manifest, entry: VariantEntry) -> int:
+def _needs_bytes(manifest: Manifest, entry: VariantEntry, memory_bytes: int) -> int:
+    if entry.footprint:
+        return entry.footprint.gpu_bytes + memory_bytes - usable_bytes(memory_bytes)
     weights = (entry.size_bytes or 0) + sum(f.size_bytes for f in manifest.files if f.path == manifest.projector)
     per_token = manifest.kv_bytes_per_token
     cache = _UNKNOWN_CACHE_SHARE * weights if per_token is None else per_token * context_tokens(manifest)

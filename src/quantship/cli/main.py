@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from quantship.cli import management, timing
+from quantship.cli import management, sizing, timing
 from quantship.cli.common import AsJson, Depth, errors_rendered
 
 app = typer.Typer(
@@ -170,6 +170,7 @@ def doctor(as_json: AsJson = False) -> None:
 
 
 app.add_typer(timing.commands)
+app.add_typer(sizing.commands)
 app.add_typer(management.commands)
 
 

@@ -3,7 +3,7 @@
 from quantship.fit.layout import FeedForward, Layer, Layout, Load
 
 _F32 = 4
-_RESIDUALS = 3
+RESIDUALS = 3
 
 
 def input_bytes(layout: Layout, load: Load) -> int:
@@ -15,13 +15,18 @@ def input_bytes(layout: Layout, load: Load) -> int:
 
 def layer_bytes(layout: Layout, layer: Layer, load: Load) -> int:
     """The most that is in use while the layer runs, beside the inputs."""
+    widest = widest_activations(layer, load)
+    return _F32 * load.step_tokens * (widest + RESIDUALS * layout.width) if widest else 0
+
+
+def widest_activations(layer: Layer, load: Load) -> int:
     widths = [(3 if part.is_gated else 1) * _rows(part) for part in layer.feed_forwards]
     if attention := layer.attention:
         scores = 0 if load.flash_attention else attention.heads * load.cells(attention.window_tokens)
         widths.append(2 * attention.query_width + attention.key_width + attention.value_width + scores)
     if recurrence := layer.recurrence:
         widths.append(4 * recurrence.inner_width + 3 * recurrence.convolution_width)
-    return _F32 * load.step_tokens * (max(widths) + _RESIDUALS * layout.width) if widths else 0
+    return max(widths, default=0)
 
 
 def output_bytes(layout: Layout, load: Load) -> int:
@@ -34,7 +39,7 @@ def streaming_bytes(layout: Layout, layer: Layer, load: Load) -> int:
     The layer's matrices are copied over one by one. A larger one does not fit the gap that the last one left.
     """
     rows = max(map(_rows, layer.feed_forwards), default=0)
-    activations = _F32 * load.step_tokens * (rows + (_RESIDUALS - 1) * layout.width)
+    activations = _F32 * load.step_tokens * (rows + (RESIDUALS - 1) * layout.width)
     return max(sum(layer.matrix_bytes) + activations, layer_bytes(layout, layer, load)) if layer.matrix_bytes else 0
 
 

@@ -64,7 +64,7 @@ class Hyperparameters:
         has_indexer = any(role.startswith("indexer.") for role in roles)
         index = self.number("attention.indexer.key_length") if has_indexer else 0
         values = 0 if is_latent else kv_heads * value
-        return Attention(heads, heads * key, kv_heads * key + index, values, window, self._has_cache(layer))
+        return Attention(heads, heads * key, kv_heads * key + index, values, window, self._has_cache(layer), kv_heads)
 
     def recurrence(self, layer: int, roles: Collection[str]) -> Recurrence | None:
         if not self._is_recurrent(layer, roles):

@@ -7,6 +7,12 @@ from quantship.variant.gguf.header import TENSOR_TYPES
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 CELL_PADDING = 256
 """llama.cpp rounds each slot's cache up to a multiple of this many tokens."""
+_USUAL_CONTEXT_TOKENS = 8192
+
+
+def usual_context(trained_tokens: int | None) -> int:
+    """For advice where nobody has named one."""
+    return min(_USUAL_CONTEXT_TOKENS, trained_tokens or _USUAL_CONTEXT_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,7 @@ class Attention:
     window_tokens: int | None = None
     has_cache: bool = True
     """False where it reads an earlier layer's."""
+    kv_heads: int = 1
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,8 @@ class Recurrence:
     """For each slot, whatever the context."""
     inner_width: int
     convolution_width: int
+    heads: int = 0
+    groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,11 @@ class FeedForward:
     is_gated: bool = True
     experts_used: int = 0
     """0 for a dense one."""
+
+    @property
+    def rows(self) -> int:
+        """The values that it computes for one token, in each of its matrices."""
+        return self.width * max(self.experts_used, 1)
 
 
 @dataclass(frozen=True)
@@ -88,12 +102,14 @@ class Layer:
     def loaded_bytes(self, load: Load) -> int:
         return self.weights_bytes if self.is_loaded(load) else 0
 
-    def kv_cache_bytes(self, load: Load) -> int:
-        if not (self.attention and self.attention.has_cache and self.is_loaded(load)):
+    def kv_token_bytes(self, load: Load) -> int:
+        if not ((attention := self.attention) and attention.has_cache and self.is_loaded(load)):
             return 0
-        keys = _row_bytes(load.cache_type_k, self.attention.key_width)
-        values = _row_bytes(load.cache_type_v, self.attention.value_width)
-        return (keys + values) * load.cells(self.attention.window_tokens) * load.slots
+        return _row_bytes(load.cache_type_k, attention.key_width) + _row_bytes(load.cache_type_v, attention.value_width)
+
+    def kv_cache_bytes(self, load: Load) -> int:
+        window = self.attention.window_tokens if self.attention else None
+        return self.kv_token_bytes(load) * load.cells(window) * load.slots
 
     def state_bytes(self, load: Load) -> int:
         return 4 * self.recurrence.state_values * load.slots if self.recurrence and self.is_loaded(load) else 0

@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, field_validator
 
 from quantship.benchmark.speed import Speed
 from quantship.files import sha256_json
+from quantship.fit.footprint import Footprint
 from quantship.frozen import Frozen
 from quantship.gate.report import Blame, Fidelity, Finding, NotRun, Rate, Verdict
 from quantship.profile.profile import EngineName, Profile
@@ -130,6 +131,8 @@ class VariantEntry(Frozen):
     bits_per_weight: float | None = None
     layer_bits_per_weight: float | None = None
     type_shares: dict[str, float] | None = None
+    footprint: Footprint | None = None
+    """The memory that a GGUF is predicted to need. None in a manifest from before this key."""
     quantization: dict[str, JsonValue] | None = None
     """What ModelOpt did."""
     w4a4_verified: bool | None = None

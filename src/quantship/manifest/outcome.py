@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from quantship.errors import BadArtifactError, QuantshipError, UnsupportedError
+from quantship.fit.footprint import footprint_of
 from quantship.gate import coverage
 from quantship.gate.report import Blame, Finding, GateReport, NotRun, errors_in, first_stage
 from quantship.gate.required import NOT_SCORED, unmet_checks, unmet_targets
@@ -191,6 +192,7 @@ class Outcome:
         facts: dict[str, Any] = {"size_bytes": artifact.size_bytes, "files": files}
         try:
             contents = read_export_contents(artifact) if isinstance(artifact, Export) else read_contents(artifact)
+            facts["footprint"] = None if isinstance(artifact, Export) else footprint_of(artifact)
         except BadArtifactError:
             return facts  # the gate has reported it
         names = ("parameters", "bits_per_weight", "layer_bits_per_weight", "type_shares")

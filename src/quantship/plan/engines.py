@@ -1,10 +1,12 @@
 """Which engines a release uses on this machine."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from quantship.errors import InputError
+from quantship.fit.checkpoint import layout_of_size
+from quantship.fit.layout import Load, usual_context
+from quantship.fit.vllm import batch_tokens, spread
 from quantship.profile.profile import Profile, profiles_for
 from quantship.recipe.model import Recipe
 from quantship.source.source import Source
@@ -13,7 +15,7 @@ from quantship.target.machine import Machine
 from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS
 
 _PARALLEL_FLAGS = (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp"))
-_ROOM_FOR_WEIGHTS = 0.8  # of the GPUs' memory; the rest is for activations and the KV cache
+_ROOM_FOR_WEIGHTS = 0.8  # of the GPUs' memory, where the config does not tell the activations and the KV cache
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,18 @@ def source_fits_vllm(recipe: Recipe, source: Source, profile: Profile, machine: 
     """vLLM takes one GPU, unless its flags say more."""
     if recipe.vllm.baseline != "auto":
         return recipe.vllm.baseline == "always"
-    sizes = (profile.value_of(*flags) or "" for flags in _PARALLEL_FLAGS)
-    gpus = machine.gpus[: math.prod(int(size) for size in sizes if size.isdigit())]
-    memory = sum(gpu.memory_bytes or machine.memory_bytes for gpu in gpus) or machine.memory_bytes
-    return sum(source.files[name] for name in source.weights) <= _ROOM_FOR_WEIGHTS * memory
+    tensor, pipeline = (_number(profile, *flags) or 1 for flags in _PARALLEL_FLAGS)
+    memories = [gpu.memory_bytes or machine.memory_bytes for gpu in machine.gpus] or [machine.memory_bytes]
+    if len(memories) < tensor * pipeline:  # vLLM will refuse the flags, and say why better than we can
+        tensor, pipeline = len(memories), 1
+    weights = sum(source.files[name] for name in source.weights)
+    if not (layout := layout_of_size(source, weights)):
+        return weights <= _ROOM_FOR_WEIGHTS * sum(memories[: tensor * pipeline])
+    context = _number(profile, "--max-model-len") or usual_context(source.context_tokens)
+    load = Load(context, batch_tokens=_number(profile, "--max-num-batched-tokens") or batch_tokens(memories))
+    return spread(layout, load, memories, tensor, pipeline).fits
+
+
+def _number(profile: Profile, *flags: str) -> int:
+    value = profile.value_of(*flags) or ""
+    return int(value) if value.isdecimal() else 0

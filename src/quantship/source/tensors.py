@@ -1,7 +1,10 @@
 """The shapes of a source's tensors, from the safetensors headers alone."""
 
 import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import HfApi
 from huggingface_hub.errors import SafetensorsParsingError
@@ -12,8 +15,15 @@ from quantship.source.source import Source
 
 Shapes = dict[str, tuple[int, ...]]
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_REQUESTS_AT_ONCE = 8  # a large model has a hundred files
 # GPT-2 checkpoints carry their attention masks as tensors. They are no weights, and the converter fails on them.
 GPT2_MASK_SUFFIXES = (".attn.bias", ".attn.masked_bias")
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    size_bytes: int
 
 
 def mask_suffixes(source: Source) -> tuple[str, ...]:
@@ -22,33 +32,50 @@ def mask_suffixes(source: Source) -> tuple[str, ...]:
 
 def read_shapes(source: Source) -> Shapes | None:
     """None for PyTorch pickles, which have no header."""
+    entries = read_entries(source)
+    return None if entries is None else {name: entry.shape for name, entry in entries.items()}
+
+
+def read_entries(source: Source, *, needs_data: bool = True) -> dict[str, Entry] | None:
+    """Without `needs_data`, a local file may end with its header."""
     if not all(name.endswith(".safetensors") for name in source.weights):
         return None
-    shapes: Shapes = {}
-    for name in source.weights:
+
+    def read(name: str) -> dict[str, Entry]:
         try:
-            location = source.location
-            shapes |= _local_shapes(location / name) if isinstance(location, Path) else _hub_shapes(location, name)
-        except (SafetensorsParsingError, ValueError, KeyError, TypeError, AttributeError) as error:
+            if isinstance(source.location, Path):
+                return _local_entries(source.location / name, needs_data)
+            return _hub_entries(source.location, name)
+        except (SafetensorsParsingError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{name} is not a whole safetensors file: {error}.", "Download or copy it again."
             ) from error
-    return {name: shape for name, shape in shapes.items() if not name.endswith(mask_suffixes(source))}
+
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        files = list(pool.map(read, source.weights))
+    return {name: entry for file in files for name, entry in file.items() if not name.endswith(mask_suffixes(source))}
 
 
-def _hub_shapes(repo: HubRepo, name: str) -> Shapes:
+def _hub_entries(repo: HubRepo, name: str) -> dict[str, Entry]:
     with hub_errors_as_ours(repo.id, repo.type):
         header = HfApi().parse_safetensors_file_metadata(repo.id, name, revision=repo.commit)
-    return {tensor: tuple(info.shape) for tensor, info in header.tensors.items()}
+    return {tensor: _entry(info.dtype, info.shape, info.data_offsets) for tensor, info in header.tensors.items()}
 
 
-def _local_shapes(path: Path) -> Shapes:
+def _local_entries(path: Path, needs_data: bool) -> dict[str, Entry]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if not 0 < length <= _MAX_HEADER_BYTES:
             raise ValueError("it has no header")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
-    if 8 + length + max((info["data_offsets"][1] for info in header.values()), default=0) > path.stat().st_size:
+    end = 8 + length + max((info["data_offsets"][1] for info in header.values()), default=0)
+    if needs_data and end > path.stat().st_size:
         raise ValueError("it is cut short")
-    return {tensor: tuple(info["shape"]) for tensor, info in header.items()}
+    return {tensor: _entry(info["dtype"], info["shape"], info["data_offsets"]) for tensor, info in header.items()}
+
+
+def _entry(dtype: str, shape: Sequence[int], offsets: Sequence[int]) -> Entry:
+    if any(type(number) is not int or number < 0 for number in (*shape, offsets[1] - offsets[0])):
+        raise ValueError("a tensor's shape or place is damaged")
+    return Entry(dtype, tuple(shape), offsets[1] - offsets[0])

@@ -1,0 +1,116 @@
+"""A model's layers, without their weights, as its config.json describes them."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from quantship.fit.layout import Attention, FeedForward, Layer, Recurrence
+
+Config = Mapping[str, Any]
+_MAX_LAYERS = 1024
+_HYBRID_LETTERS = {"*": "attention", "M": "mamba", "E": "moe", "-": "mlp"}
+# The length of the pattern of windows, where older configs list no layer types.
+_WINDOW_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}
+_UNGATED = ("gpt2", "gpt_neox", "gptj", "nemotron", "nemotron_h", "opt", "phi", "starcoder2")
+
+
+def layers_of(config: Config) -> tuple[Layer, ...]:
+    """Nothing where the config is of an unknown form."""
+    with suppress(LookupError, TypeError, ValueError, ZeroDivisionError, AttributeError):
+        return tuple(_layer(config, index, kind) for index, kind in enumerate(_kinds(config)[:_MAX_LAYERS]))
+    return ()
+
+
+def width_of(config: Config) -> int:
+    return _number(config, "hidden_size", "n_embd", "d_model")
+
+
+def _number(config: Config, *keys: str, layer: int = 0) -> int:
+    """From the first of these keys that has one, for all layers or in a list."""
+    values = (value[layer] if isinstance(value := config.get(key), list) and value else value for key in keys)
+    return next((value for value in values if isinstance(value, int) and value > 0), 0)
+
+
+def _kinds(config: Config) -> list[str]:
+    if pattern := config.get("hybrid_override_pattern"):
+        return [_HYBRID_LETTERS[letter] for letter in pattern]
+    if kinds := config.get("layer_types") or config.get("layers_block_type"):
+        return list(map(str, kinds))
+    count = len(config.get("block_configs") or ()) or _number(config, "num_hidden_layers", "n_layer")
+    return [_implied_kind(config, index) for index in range(min(count, _MAX_LAYERS))]
+
+
+def _implied_kind(config: Config, index: int) -> str:
+    if "mamba" in str(config.get("model_type")):
+        return "mamba"
+    if period := _number(config, "attn_layer_period"):
+        return "attention" if index % period == _number(config, "attn_layer_offset") else "mamba"
+    if period := _number(config, "full_attention_interval"):
+        return "linear_attention" if (index + 1) % period else "attention"
+    period = _number(config, "sliding_window_pattern") or _WINDOW_PERIODS.get(str(config.get("model_type")), 0)
+    if period:
+        return "sliding_attention" if (index + 1) % period else "attention"
+    is_used = config.get("use_sliding_window", True) and index >= _number(config, "max_window_layers")
+    return "sliding_attention" if is_used else "attention"
+
+
+def _layer(config: Config, index: int, kind: str) -> Layer:
+    if blocks := config.get("block_configs"):
+        return _searched_layer(config, blocks[index])
+    attends = "attention" in kind and "linear" not in kind
+    # In Nemotron-H a layer is one mixer, which may be a feed-forward one.
+    is_one_mixer = config.get("model_type") == "nemotron_h" or "hybrid_override_pattern" in config
+    has_state = kind not in ("mlp", "moe") and (not attends or config.get("model_type") == "falcon_h1")
+    feeds_forward = kind in ("mlp", "moe") or not is_one_mixer
+    return Layer(
+        weights_bytes=0,
+        attention=_attention(config, index, is_sliding="sliding" in kind) if attends else None,
+        recurrence=_recurrence(config) if has_state else None,
+        feed_forwards=_feed_forwards(config, index, is_dense=kind == "mlp") if feeds_forward else (),
+    )
+
+
+def _searched_layer(config: Config, block: Config) -> Layer:
+    """Of DeciLM, whose every block has sizes of its own."""
+    attention, ffn = block["attention"], block.get("ffn") or {}
+    group = 0 if attention.get("no_op") else _number(attention, "n_heads_in_group")
+    width = 0 if ffn.get("no_op") else -(-int(2 * (ffn.get("ffn_mult") or 0) * width_of(config) / 3) // 256) * 256
+    own = {**config, "num_key_value_heads": _number(config, "num_attention_heads") // max(group, 1)}
+    return Layer(0, _attention(own, 0, is_sliding=False) if group else None, None, (FeedForward(width),) * bool(width))
+
+
+def _attention(config: Config, index: int, is_sliding: bool) -> Attention:
+    heads = _number(config, "num_attention_heads_per_layer", "num_attention_heads", "n_head", layer=index)
+    size = _number(config, "head_dim", "attention_head_dim") or width_of(config) // heads
+    window = (_number(config, "sliding_window") or None) if is_sliding else None
+    if rank := _number(config, "kv_lora_rank"):
+        return Attention(heads, heads * size, rank + _number(config, "qk_rope_head_dim"), 0, window)
+    kv_heads = _number(config, "num_key_value_heads_per_layer", "num_key_value_heads", layer=index)
+    kv_heads = kv_heads or (1 if config.get("multi_query") else heads)
+    values = kv_heads * (_number(config, "v_head_dim") or size)
+    return Attention(heads, heads * size, kv_heads * size, values, window, kv_heads=kv_heads)
+
+
+def _recurrence(config: Config) -> Recurrence:
+    if length := _number(config, "conv_L_cache"):
+        return Recurrence(width_of(config) * (length - 1), width_of(config), width_of(config))
+    history = (_number(config, "conv_kernel", "mamba_d_conv", "linear_conv_kernel_dim") or 4) - 1
+    heads = _number(config, "mamba_num_heads", "mamba_n_heads", "linear_num_value_heads", "num_heads")
+    inner = heads * _number(config, "mamba_head_dim", "mamba_d_head", "linear_value_head_dim")
+    inner = inner or width_of(config) * (_number(config, "mamba_expand", "expand") or 2)
+    size = _number(config, "ssm_state_size", "mamba_d_state", "linear_key_head_dim", "state_size")
+    groups = _number(config, "n_groups", "mamba_n_groups", "linear_num_key_heads")
+    channels = inner + 2 * groups * size
+    return Recurrence(history * channels + size * inner, inner, channels, heads, groups or 1)
+
+
+def _feed_forwards(config: Config, index: int, is_dense: bool) -> tuple[FeedForward, ...]:
+    is_gated = config.get("model_type") not in _UNGATED
+    width = _number(config, "intermediate_size", "n_inner", "ffn_dim", layer=index) or 4 * width_of(config)
+    used = _number(config, "num_experts_per_tok", "experts_per_token", layer=index)
+    kinds = config.get("mlp_layer_types")
+    if is_dense or not used or index < _number(config, "first_k_dense_replace") or (kinds and kinds[index] == "dense"):
+        return (FeedForward(width, is_gated),)
+    routed = FeedForward(_number(config, "moe_intermediate_size", layer=index) or width, is_gated, used)
+    shared = _number(config, "moe_shared_expert_intermediate_size", "shared_expert_intermediate_size")
+    return (routed, FeedForward(shared, is_gated)) if shared else (routed,)
