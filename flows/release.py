@@ -10,6 +10,7 @@ from quantship.plan.request import require_a_destination
 from quantship.recipe.gate import Depth
 from quantship.recipe.load import DEFAULT_RECIPE
 from quantship.tasks import prepare, results
+from quantship.tasks.low_disk import uploading
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.names import BASELINE
 
@@ -41,11 +42,11 @@ def release(
 
     serving = Serving(build, checkpoint, corpus)
     imatrix = variants.baseline(serving, first)
-    others = variants.others(serving, first, bf16, imatrix)
-    standing.judge(serving, others)
-
-    result = results.assemble(build, checkpoint, corpus, imatrix.file, [first, *others])
-    result = results.record(build, results.publish(build, result, publish) if publish else result)
+    with uploading(build, publish) as uploads:
+        others = variants.others(serving, first, bf16, imatrix, uploads)
+        standing.judge(serving, others)
+        result = results.assemble(build, checkpoint, corpus, imatrix.file, [first, *others])
+        result = results.record(build, results.publish(build, result, publish, uploads) if publish else result)
     if result.exit_status:
         raise ReleaseFailedError(result)
     return result

@@ -14,10 +14,11 @@ from quantship.gate.coverage import STAND_IN, limit_bits
 from quantship.gate.report import NotRun, report_of
 from quantship.manifest.outcome import Outcome
 from quantship.profile.profile import EngineName
+from quantship.publish.uploads import Uploads
 from quantship.source.checkpoint import Checkpoint
 from quantship.store.step import StoredFile
 from quantship.target.machine import this_machine
-from quantship.tasks import checkpoints, gguf, measure, prepare, results
+from quantship.tasks import checkpoints, gguf, low_disk, measure, prepare, results
 from quantship.tasks.base import Build
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.modelopt.contents import read_export_contents
@@ -92,12 +93,14 @@ def _baseline_in_llama_cpp(serving: Serving, outcome: Outcome, bf16: Artifact, i
     serving.side_by_side(jobs, lanes, is_moot=lambda: is_gated.is_set() and not serving.baselines["llama.cpp"])
 
 
-def others(serving: Serving, first: Outcome, bf16: Artifact | None, imatrix: Imatrix) -> list[Outcome]:
+def others(
+    serving: Serving, first: Outcome, bf16: Artifact | None, imatrix: Imatrix, uploads: Uploads | None
+) -> list[Outcome]:
     """llama.cpp's own types go side by side. ModelOpt and vLLM take the whole machine."""
     selection, outcomes = serving.build.request.variants, {}
 
     def make(name: str) -> None:
-        outcomes[name] = variant(serving, name, first, bf16, imatrix)
+        outcomes[name] = low_disk.offload(uploads, variant(serving, name, first, bf16, imatrix))
 
     lanes = serving.lanes_for(bf16) if serving.baselines["llama.cpp"] else 1
     serving.side_by_side([partial(make, name) for name in selection.gguf_types], lanes)

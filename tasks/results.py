@@ -22,6 +22,7 @@ from quantship.plan.request import Request
 from quantship.publish import assemble as assembly
 from quantship.publish import publish as publishing
 from quantship.publish.assemble import Evidence
+from quantship.publish.uploads import Uploads
 from quantship.source.checkpoint import Checkpoint
 from quantship.store.step import StoredFile
 from quantship.tasks.base import OPTIONS, Build
@@ -51,12 +52,12 @@ def assemble(
 
 
 @task(**OPTIONS)
-def publish(build: Build, release: Release, owner: str) -> Release:
+def publish(build: Build, release: Release, owner: str, uploads: Uploads | None) -> Release:
     """A failure is kept with the release, which is still to be recorded."""
     home = build.store.home
     try:
         folders = [folder for path in release.folders for folder in open_release(home, str(path))]
-        for shipment in publishing.publish(home, folders, owner):
+        for shipment in publishing.publish(home, folders, owner, uploads=uploads):
             release = replace(release, shipments=(*release.shipments, shipment))
     except Exception as error:
         return replace(release, errors=release.errors | {"publish": as_ours(error)})

@@ -12,7 +12,7 @@ from quantship.source.checkpoint import obtain
 from quantship.source.source import resolve_source
 from quantship.store.store import Store
 from tests.support.hub import DROP, LAND_AND_DROP, TOKEN, FakeHub
-from tests.support.releases import QUICK, SMOLLM, chat
+from tests.support.releases import BRIEF, QUICK, SMOLLM, chat
 
 pytestmark = pytest.mark.real
 GGUF, NVFP4 = (f"acme/SmolLM2-135M-Instruct-{kind}" for kind in ("GGUF", "NVFP4"))
@@ -84,3 +84,13 @@ def test_a_deep_verification_fails_what_the_gate_now_rejects(published, session)
         1,
         ["kld"],
     )
+
+
+def test_low_disk_mode_leaves_the_variant_on_the_hub_alone(published, session):
+    hub, env, _ = published
+    repo, options = GGUF.replace("acme", "lean"), ("--quant", "Q5_0", "--publish", "lean", "--low-disk")
+    result = session.release(SMOLLM, *options, recipe=BRIEF, env=env)
+    assert result.status == 0, result.stderr
+    assert (result.variants["Q5_0"]["offloaded_to"], len(hub.history[repo])) == (repo, 1)
+    assert not list(session.home.rglob("*Q5_0.gguf"))
+    assert session.run("verify", repo, "--json", env=env).document["findings"] == []

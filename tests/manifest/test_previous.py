@@ -16,6 +16,7 @@ from quantship.profile.profile import Profile
 from quantship.publish.assemble import Evidence, assemble
 from quantship.recipe.gate import GateSettings, Regression
 from quantship.source.checkpoint import obtain
+from quantship.store.store import Store
 from tests.support.files import as_artifact, checkpoint_files, write_files, write_small_gguf
 from tests.support.scripted_models import LOOP, at_times, but, prompt_of, sound
 from tests.support.scripted_server import ScriptedServer, Turn
@@ -99,3 +100,20 @@ def test_a_previous_release_that_is_not_there_is_refused_before_any_work(tmp_pat
     (tmp_path / "recipe.yaml").write_text("gate: {previous: last-month}")
     with pytest.raises(InputError, match=r"last-month, which holds no manifest\.json"):
         make_request(str(write_files(tmp_path / "m", checkpoint_files())), str(tmp_path / "recipe.yaml"))
+
+
+def test_a_speed_is_held_against_the_last_one_of_the_same_request_on_the_same_target(workshop):
+    release = workshop.release("Q4_K_M")
+    before, store = release.manifest.variants[1].speed, Store(workshop.home)
+    history = History(workshop.home, obtain(store, make_request("org/m").source), None, SETTINGS)
+
+    def earlier(variant="Q4_K_M", target="cpu", **changes):
+        found = history.speed_of(
+            Run(variant, "llama.cpp", "2", target, Profile(), speed=before.model_copy(update=changes))
+        )
+        return found and found.speed
+
+    assert earlier(decode_tokens_per_s=1) == before
+    assert earlier() is None  # the very same measurement
+    for other in ({"variant": "Q2_K"}, {"target": "h100"}, {"prompt_tokens": 64}):
+        assert earlier(decode_tokens_per_s=1, **other) is None

@@ -48,7 +48,7 @@ def fidelity_of(entry: VariantEntry) -> Fidelity | None:
 
 def is_comparable(manifest: Manifest, entry: VariantEntry) -> bool:
     text = manifest.provenance((scored_run(entry) or entry).release).evaluation
-    return (text.sha256, text.tokens) == (manifest.evaluation.sha256, manifest.evaluation.tokens)
+    return text.model_dump(exclude={"origin"}) == manifest.evaluation.model_dump(exclude={"origin"})
 
 
 def timed_runs(entry: VariantEntry) -> dict[str, RunEntry]:

@@ -73,12 +73,19 @@ def release(
 
 
 @app.command()
-def plan(source: Source, recipe: Recipe = "default", quants: Quants = None, as_json: AsJson = False) -> None:
-    """Estimate each variant's size and the disk needed, without downloading weights."""
+def plan(
+    source: Source,
+    recipe: Recipe = "default",
+    quants: Quants = None,
+    depth: Depth = None,
+    low_disk: LowDisk = False,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate each variant's size, the peak disk and the hours, without downloading weights."""
     with errors_rendered(as_json):
         from quantship.cli.plan import run
 
-        run(source, recipe, quants, as_json)
+        run(source, recipe, quants, as_json, low_disk=low_disk, depth=depth)
 
 
 @app.command()

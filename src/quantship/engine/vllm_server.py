@@ -31,11 +31,6 @@ from quantship.variant.names import BASELINE
 
 _TEMPLATE_OPTIONS = "--default-chat-template-kwargs"
 _API_KEY = "VLLM_API_KEY"
-_PARALLEL_FLAGS = (
-    ("--tensor-parallel-size", "-tp"),
-    ("--pipeline-parallel-size", "-pp"),
-    ("--data-parallel-size", "-dp"),
-)
 
 
 def _is_text_only(profile: Profile) -> bool:
@@ -163,8 +158,7 @@ class VllmServer(OwnedServer):
         return kernels_in(self._up.running.job.log.read_text(errors="replace")) if self._up else ()
 
     def gpu_use(self) -> tuple[int, float | None]:
-        sizes = (self.profile.value_of(*flags) or "" for flags in _PARALLEL_FLAGS)
-        count = min(len(this_machine().gpus), math.prod(int(size) for size in sizes if size.isdecimal()))
+        count = min(len(this_machine().gpus), math.prod(self.profile.parallel_sizes()))
         return count, None if any("offload" in word for word in self.profile.args) else 1.0
 
     def _device(self, needs: Needs) -> AbstractContextManager[None]:

@@ -44,6 +44,8 @@ class TextEntry(Frozen):
     origin: str
     sha256: str
     tokens: int
+    is_scored_whole: bool = False
+    """Otherwise the first half of each chunk is only context."""
 
 
 class Skipped(Frozen):

@@ -14,7 +14,6 @@ from quantship.target.catalog import target_of
 from quantship.target.machine import Machine
 from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS
 
-_PARALLEL_FLAGS = (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp"))
 _ROOM_FOR_WEIGHTS = 0.8  # of the GPUs' memory, where the config does not tell the activations and the KV cache
 
 
@@ -51,18 +50,13 @@ def source_fits_vllm(recipe: Recipe, source: Source, profile: Profile, machine: 
     """vLLM takes one GPU, unless its flags say more."""
     if recipe.vllm.baseline != "auto":
         return recipe.vllm.baseline == "always"
-    tensor, pipeline = (_number(profile, *flags) or 1 for flags in _PARALLEL_FLAGS)
+    tensor, pipeline, _ = profile.parallel_sizes()
     memories = [gpu.memory_bytes or machine.memory_bytes for gpu in machine.gpus] or [machine.memory_bytes]
     if len(memories) < tensor * pipeline:  # vLLM will refuse the flags, and say why better than we can
         tensor, pipeline = len(memories), 1
     weights = sum(source.files[name] for name in source.weights)
     if not (layout := layout_of_size(source, weights)):
         return weights <= _ROOM_FOR_WEIGHTS * sum(memories[: tensor * pipeline])
-    context = _number(profile, "--max-model-len") or usual_context(source.context_tokens)
-    load = Load(context, batch_tokens=_number(profile, "--max-num-batched-tokens") or batch_tokens(memories))
+    context = profile.number_of("--max-model-len") or usual_context(source.context_tokens)
+    load = Load(context, batch_tokens=profile.number_of("--max-num-batched-tokens") or batch_tokens(memories))
     return spread(layout, load, memories, tensor, pipeline).fits
-
-
-def _number(profile: Profile, *flags: str) -> int:
-    value = profile.value_of(*flags) or ""
-    return int(value) if value.isdecimal() else 0

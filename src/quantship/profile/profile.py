@@ -50,6 +50,15 @@ class Profile(Frozen):
                 value = attached if equals else following
         return value
 
+    def number_of(self, *flags: str) -> int | None:
+        value = self.value_of(*flags) or ""
+        return int(value) if value.isdecimal() else None
+
+    def parallel_sizes(self) -> tuple[int, ...]:
+        """vLLM's tensor, pipeline and data parallelism."""
+        kinds = ("tensor", "pipeline", "data")
+        return tuple(self.number_of(f"--{kind}-parallel-size", f"-{kind[0]}p") or 1 for kind in kinds)
+
     def local_files(self) -> list[Path]:
         words = [*(word.partition("=")[2] if word.startswith("-") else word for word in self.args), *self.env.values()]
         return [Path(word) for word in words if word.startswith("/") and os.path.isfile(word)]  # noqa: PTH113

@@ -205,4 +205,5 @@ def _manifest(evidence: Evidence, entries: Sequence[VariantEntry], folder: _Fold
 
 
 def _text_entry(text: Text) -> TextEntry:
-    return TextEntry(origin=text.origin, sha256=text.file.sha256, tokens=text.chunks * text.chunk_tokens)
+    tokens = text.chunks * text.chunk_tokens
+    return TextEntry(origin=text.origin, sha256=text.file.sha256, tokens=tokens, is_scored_whole=text.is_scored_whole)
