@@ -21,6 +21,7 @@ from quantship.target.machine import this_machine
 from quantship.tasks import checkpoints, gguf, low_disk, measure, prepare, results
 from quantship.tasks.base import Build
 from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.gguf.types import largest_first
 from quantship.variant.modelopt.contents import read_export_contents
 from quantship.variant.modelopt.export import Export
 from quantship.variant.modelopt.quantize import calibration_facts
@@ -103,7 +104,9 @@ def others(
         outcomes[name] = low_disk.offload(uploads, variant(serving, name, first, bf16, imatrix))
 
     lanes = serving.lanes_for(bf16) if serving.baselines["llama.cpp"] else 1
-    serving.side_by_side([partial(make, name) for name in selection.gguf_types], lanes)
+    # The largest take longest, and at the end would leave the other lanes idle.
+    names = largest_first(selection.gguf_types) if lanes > 1 else selection.gguf_types
+    serving.side_by_side([partial(make, name) for name in names], lanes)
     for name in (name for name in selection.quants if name not in outcomes):
         make(name)
     return [outcomes[name] for name in selection.quants]

@@ -17,6 +17,7 @@ from quantship.engine.owned import OwnedServer, Up
 from quantship.engine.server import Needs, Traits
 from quantship.engine.templates import template_in_gguf, template_of_flag
 from quantship.errors import ToolError
+from quantship.fit.gguf import layout_of
 from quantship.fit.split import Placement
 from quantship.process import Job
 from quantship.profile.profile import Profile
@@ -82,7 +83,7 @@ class LlamaServer(OwnedServer):
             *("--model", self.artifact.path, "--jinja", *seat.flags(self._placement), *context),
             # With a projector, the server takes no token ids.
             *(("--mmproj", projector.path) if projector and (needs is None or needs.pictures) else ()),
-            *((*context_flags(self.profile, needs), "--check-tensors") if needs else ()),
+            *((*context_flags(self.profile, needs, self.sharers(needs)), "--check-tensors") if needs else ()),
             *self._speculative_flags(),
             *self.profile.args,
             *("--alias", address.model_name, "--host", address.host, "--port", address.port),
@@ -102,6 +103,15 @@ class LlamaServer(OwnedServer):
         others = (self.artifact.projector if needs.pictures else None, self.draft)
         other_bytes = round(_ROOM_FOR_OTHERS * sum(other.size_bytes for other in others if other))
         return Seat(self.llama, self.artifact, load_of(self.profile, needs), other_bytes, self._is_placed)
+
+    def sharers(self, needs: Needs) -> int:
+        """Older forks lack the flags, a state or a window would grow with the slots, and on a GPU the second start
+        for the benchmark can cost more than is gained."""
+        if not needs.sharers or self.profile.inputs() or self.llama.settings.is_fork or self.llama.uses_gpu:
+            return 0
+        layers = layout_of(self.artifact).layers
+        is_plain = not any(layer.recurrence or (layer.attention and layer.attention.window_tokens) for layer in layers)
+        return needs.sharers if is_plain else 0
 
     def has_room_for(self, needs: Needs) -> bool:
         return not self._is_placed or self.seat(needs).has_room()
@@ -127,8 +137,9 @@ class LlamaServer(OwnedServer):
         return self.seat(needs).device()
 
     def _serves(self, started_for: Needs, needs: Needs) -> bool:
-        """A larger cache than is needed must not have pushed layers off the GPUs."""
-        return started_for == needs or (started_for.covers(needs) and (not self._placement or self._placement.fits))
+        """A larger cache than is needed must not have pushed layers off the GPUs. A shared one would slow a timing."""
+        is_as_good = not self.sharers(started_for) and (not self._placement or self._placement.fits)
+        return started_for == needs or (started_for.covers(needs) and is_as_good)
 
     def _start(self, job: Job, needs: Needs) -> Up:
         try:

@@ -46,6 +46,8 @@ class Needs:
     pictures: bool = False
     slots: int = 1
     """Requests that are served at once."""
+    sharers: int = 0
+    """Where all requests are short: so many may share the slots' room, if the engine can do that."""
 
     def covers(self, other: "Needs") -> bool:
         is_larger = self.context_tokens >= other.context_tokens and self.slots >= other.slots
@@ -126,6 +128,10 @@ class Server(ABC):
             inputs = {**inputs, "profile's files": hash_user_files(home_folder(), files, "read the profile's files")}
         device = partial(self._held_for, needs) if needs else nullcontext
         return Step(kind, self.model, self.label, {**self.inputs(), **inputs}, device)
+
+    def sharers(self, needs: Needs) -> int:
+        """0 where each slot keeps its room to itself."""
+        return 0
 
     def _held_for(self, needs: Needs) -> AbstractContextManager[None]:
         return nullcontext()

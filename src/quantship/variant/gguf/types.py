@@ -28,6 +28,11 @@ def pinned_types() -> dict[str, QuantType]:
     return {name: QuantType.model_validate(fields) for name, fields in table.items()}
 
 
+def largest_first(names: Collection[str]) -> list[str]:
+    """A fork's own types come last."""
+    return sorted(names, key=lambda name: -kind.bits if (kind := pinned_types().get(name)) else 0)
+
+
 def obstacle(name: str, recipe: Recipe, known: Collection[str] | None) -> InputError | None:
     """Why this type cannot be built. `known` is None for a fork that has not been asked yet."""
     if known is not None and name not in known:
