@@ -54,7 +54,7 @@ def converted(build: Build, checkpoint: Checkpoint, first: Outcome) -> Corpus:
 
 
 def baseline(serving: Serving, outcome: Outcome) -> Imatrix:
-    """Beside its gate, the importance matrix is computed."""
+    """With it, the importance matrix is computed."""
     build, imatrix = serving.build, Imatrix()
     if isinstance(bf16 := outcome.artifact, Artifact):
         with results.sparing_the_others(outcome):
@@ -90,7 +90,8 @@ def _baseline_in_llama_cpp(serving: Serving, outcome: Outcome, bf16: Artifact, i
             imatrix.file = gguf.imatrix(build, reference, serving.corpus)
 
     jobs = [gate, calibrate] if build.request.variants.gguf_types else [gate]
-    lanes = serving.lanes_for(reference)
+    # On a CPU the matrix would take twice as long as the gate, with half of the cores idle.
+    lanes = serving.lanes_for(reference) if build.llama.uses_gpu else 1
     serving.side_by_side(jobs, lanes, is_moot=lambda: is_gated.is_set() and not serving.baselines["llama.cpp"])
 
 

@@ -21,6 +21,7 @@ from quantship.process import Job
 from quantship.progress import Activity
 from quantship.recipe.benchmark import BenchmarkSettings
 from quantship.store.store import Store
+from quantship.target.catalog import CPU
 from quantship.target.gpu_memory import watching_memory
 from quantship.target.lock import cores, held_gpus
 
@@ -94,8 +95,10 @@ class Benchmark:
 
         def measure(client: Client, activity: Activity) -> Measured:
             count, share = server.gpu_use()
+            # On a CPU, llama.cpp has no kernels to choose or compile for a prompt's length.
+            is_simple = (server.engine, server.target) == ("llama.cpp", CPU)
             with watching_memory(held_gpus() if count else ()) as memory:
-                measured = measure_point(client, shape, least, self._settings, activity)
+                measured = measure_point(client, shape, least, self._settings, activity, warms_up_briefly=is_simple)
             gpus = GpuUse(count=count, offloaded_share=share, peak_memory_bytes=memory.peak_bytes)
             return measured.with_gpus(gpus if count else None)
 

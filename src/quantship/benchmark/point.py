@@ -52,11 +52,17 @@ class Measured(Frozen):
 
 
 def measure_point(
-    client: Client, shape: Shape, least_repeats: int, settings: BenchmarkSettings, activity: Activity
+    client: Client,
+    shape: Shape,
+    least_repeats: int,
+    settings: BenchmarkSettings,
+    activity: Activity,
+    *,
+    warms_up_briefly: bool = False,
 ) -> Measured:
     prompts = Prompts(client, shape.prompt_tokens, shape.output_tokens)
     activity.total = least_repeats + 1
-    prompts.warm_up()
+    prompts.warm_up(is_brief=warms_up_briefly)
     activity.advance()
 
     def one_round() -> list[Timing]:

@@ -9,7 +9,7 @@ from quantship.benchmark.stream import CHAT, COMPLETION, Timing, VoidTimingError
 from quantship.corpus.documents import built_in_documents
 from quantship.engine.client import Client, RequestRefusedError
 
-_WARM_UP_TOKENS = 8
+_WARM_UP_TOKENS, _BRIEF_PROMPT_TOKENS = 8, 32
 _OPENING_PIECES = 4
 _SIZING_TRIES = 3
 # Where only text can be sent. A chat template's opening may be cached too.
@@ -44,8 +44,13 @@ class Prompts:
         with suppress(RequestRefusedError, ValueError, LookupError, TypeError):
             self._ids = client.tokenize(text)
 
-    def warm_up(self) -> None:
+    def warm_up(self, *, is_brief: bool = False) -> None:
         """Finds the form, and with text the number of words. An engine of ours takes the first form."""
+        if is_brief and self._ids and self._prompt_tokens > _BRIEF_PROMPT_TOKENS:
+            self._length = _BRIEF_PROMPT_TOKENS
+            self._send(min(self._output_tokens, _WARM_UP_TOKENS))
+            self._length = self._prompt_tokens
+            return None
         failures = []
         for self._form in (form for form in _FORMS if self._ids or not form.takes_ids):
             try:

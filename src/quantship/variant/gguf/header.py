@@ -5,9 +5,11 @@ hundreds of MB, and it refuses tensor types that are newer than it. This one rea
 takes any type.
 """
 
+import functools
 import math
 import mmap
 import struct
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -26,6 +28,7 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 # Far above any model's, and low enough that a damaged count costs little time and memory.
 _MAX_HEADER_BYTES = 1 << 27
+_SETTLING_SECONDS = 2
 _MAX_ENTRIES = 1 << 17
 _MAX_ELEMENTS = 1 << 22
 _MAX_WEIGHTS = 1 << 62
@@ -89,6 +92,14 @@ class _Entry(NamedTuple):
 
 def read_header(path: Path, *, needs_data: bool = True) -> Header:
     """Without `needs_data`, the file may end anywhere after its header."""
+    status = path.stat()
+    # A second write within one tick of the file system's clock would go unseen.
+    read = _read_header if time.time() - status.st_ctime > _SETTLING_SECONDS else _read_header.__wrapped__
+    return read(path, needs_data, (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=64)
+def _read_header(path: Path, needs_data: bool, _identity: tuple[int, ...]) -> Header:
     with _parser(path, 0) as parser:
         return parser.header(needs_data)
 
