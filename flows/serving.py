@@ -103,6 +103,7 @@ class Serving:
                 if profile.speculative and profile.speculative.draft:
                     run.draft = prepare.download(build, build.drafts[profile.speculative.draft])
                 trial = lineup.trial(server(profile, run.draft), lambda plain: server(plain, None))
+                run.target = trial.server.target
                 with trial.server.in_use():
                     if outcome.name == BASELINE and not profile.speculative:
                         run.report, baseline = measure.gate_baseline(self.gate, trial, self.corpus, self.history)

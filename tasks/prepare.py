@@ -1,6 +1,7 @@
 """From a request to a checkpoint on disk, with the tools and the text to work on it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from prefect import task
 
@@ -10,6 +11,7 @@ from quantship.errors import LintError, ToolError
 from quantship.gate.source.expected import describe_source
 from quantship.lint.release import lint_release
 from quantship.locations import home_folder
+from quantship.manifest.previous import manifests_in
 from quantship.plan.request import Request, make_request
 from quantship.publish.access import check_request
 from quantship.recipe.gate import Depth
@@ -35,6 +37,8 @@ def check_access(request: Request, owner: str) -> None:
 @task(**WITH_RETRIES)
 def set_up(request: Request) -> Build:
     store, recipe = Store(home_folder()), request.recipe
+    for manifest in manifests_in(recipe.gate.previous) if isinstance(recipe.gate.previous, Path) else ():
+        store.pins.add(manifest.resolve().parent.parent)
     for warning in request.warnings():
         progress.note(warning)
     # The text and the drafts first: a mistake in them should not wait for a compile.

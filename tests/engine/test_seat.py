@@ -56,6 +56,7 @@ def launch(model, tmp_path):
                     visible=made.env.get("CUDA_VISIBLE_DEVICES"),
                     use=server.gpu_use(),
                     target=server.target,
+                    is_crowded=server.is_crowded(NEEDS),
                     lanes=server.seat(NEEDS).lanes(),
                 )
 
@@ -95,3 +96,17 @@ def test_people_are_served_the_largest_context_that_fits(launch):
     assert launch(gpu(H100, 80), needs=None).flags["--ctx-size"] == "131072"
     seat = launch(gpu(H100, 16), needs=None)
     assert (4 * 4096 < int(seat.flags["--ctx-size"]) < 8 * 4096, seat.flags["-ngl"]) == (True, "9")
+
+
+@pytest.mark.parametrize(
+    "options", [{"args": "-ngl 0"}, {"args": "--device none"}, {"args": "-ngl 99", "gpu_layers": 0}]
+)
+def test_whatever_a_profile_says_a_run_is_the_cpus_only_if_it_sees_no_gpu(launch, options):
+    seat = launch(gpu(H100, 80), **options)
+    assert (seat.visible, seat.target, seat.use[0]) == ("", "cpu", 0)
+
+
+def test_the_emptiest_gpu_is_taken_and_a_crowded_one_is_noticed(launch):
+    seat = launch(gpu(H100, 24, used_gib=18), gpu(H100, 24))
+    assert (seat.visible, seat.is_crowded) == ("GPU-1", False)
+    assert (launch(gpu(H100, 24, used_gib=18)).is_crowded, launch(gpu(H100, 6)).is_crowded) == (True, False)

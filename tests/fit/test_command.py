@@ -1,10 +1,11 @@
 import pytest
 
+from quantship.fit.config import layers_of
 from quantship.fit.gpus import gpus_of, parse_gpus
 from quantship.target.machine import Gpu, Machine
 from quantship.units import GIB, MIB
 from tests.fit import ultra
-from tests.fit.headers import uniform, write_header
+from tests.fit.headers import transformer, uniform, write_header
 from tests.support.made_up import command
 
 
@@ -123,3 +124,29 @@ def test_nemotron_ultra_has_the_parameters_and_the_cache_that_llama_cpp_reported
         assert round(document["parameters"] / 1e9, 2) == reported["parameters_billion"]
         assert document["kv_cache_bytes"] == reported["f16_kv_cache_mib_at_4096"] * MIB
         assert (document["fits"], document["tensor_parallel_sizes"]) == (True, [1, 2, 4, 8])
+
+
+@ultra.needs_shapes
+def test_unified_memory_that_is_too_small_gets_no_partial_offload(tmp_path):
+    result = fit(ultra.as_gguf(tmp_path / "u.gguf"), "--gpus", "dgx-spark")
+    assert (result.status, result.document["args"]) == (1, [])
+
+
+def test_a_quantized_cache_is_refused_for_heads_that_are_no_whole_blocks(tmp_path):
+    shapes = transformer([4], [4], [64], width=320, head=80, vocabulary=64, context=2048)
+    result = fit(write_header(tmp_path / "m.gguf", "llama", *shapes, sparse=False), "--cache-type", "q8_0")
+    assert (result.status, "heads of 80" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("config", "kv_heads", "states"),
+    [
+        ({"model_type": "bamba", "attn_layer_indices": [1]}, [0, 16], [True, False]),
+        ({"model_type": "zamba2", "layers_block_type": ["mamba", "hybrid"]}, [0, 16], [True, True]),
+        ({"new_decoder_architecture": True, "multi_query": True, "num_kv_heads": 8}, [8, 8], [False, False]),
+    ],
+)
+def test_a_config_tells_which_layers_attend_and_which_keep_a_state(config, kv_heads, states):
+    layers = layers_of({"hidden_size": 1024, "num_attention_heads": 16, "num_hidden_layers": 2} | config)
+    assert [layer.attention.kv_heads if layer.attention else 0 for layer in layers] == kv_heads
+    assert [bool(layer.recurrence) for layer in layers] == states

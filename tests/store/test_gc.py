@@ -9,10 +9,11 @@ import pytest
 from quantship.files import locked
 from quantship.manifest.released import find_released
 from quantship.store.collect import collect
+from quantship.store.references import beyond_the_latest, find_releases
 from quantship.store.step import Step
 from quantship.store.store import Store
 from quantship.tracking.events import Built
-from tests.support.files import write_files
+from tests.support.files import checkpoint_files, write_files
 from tests.support.made_up import command
 from tests.support.stored import put, stored_release
 
@@ -169,3 +170,10 @@ def test_old_releases_go_only_when_asked_and_when_nothing_needs_them(workshop):
     assert len(list(home.glob("store/quantize/*/"))) == 5
     del released
     assert f"Dropped {served.folder.parent}" in command("gc", "--keep", "1").stdout
+
+
+def test_keep_counts_the_models_of_two_owners_apart(workshop, hub):
+    hub.push("other/m", checkpoint_files())
+    releases = [workshop.release("Q4_K_M", source=source) for source in ("org/m", "other/m")]
+    assert list(beyond_the_latest(find_releases(workshop.home), 1)) == []
+    assert len({release.folder.parent.parent for release in releases}) == 1

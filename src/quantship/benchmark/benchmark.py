@@ -52,8 +52,9 @@ class Benchmark:
         waiting = [(name, shape) for name, shapes in series.items() for shape in shapes]
         for number, (name, shape) in enumerate(waiting):
             try:
-                # With the needs of the largest, so that one start of the server does for the series.
-                own = headline if shape == sweep.headline else self._point(shape, series[name][-1].needs)
+                # With the needs of the largest that has room, so that one start of the server does for the series.
+                roomy = (other for other in series[name] if self._server.has_room_for(other.needs))
+                own = headline if shape == sweep.headline else self._point(shape, max([shape, *roomy]).needs)
                 points = sorted({*getattr(self.speed, name), headline.point, own.point}, key=_position)
                 self._update(name, points)
             except VoidError as error:
@@ -95,10 +96,21 @@ class Benchmark:
 
         def measure(client: Client, activity: Activity) -> Measured:
             count, share = server.gpu_use()
-            # On a CPU, llama.cpp has no kernels to choose or compile for a prompt's length.
-            is_simple = (server.engine, server.target) == ("llama.cpp", CPU)
-            with watching_memory(held_gpus() if count else ()) as memory:
-                measured = measure_point(client, shape, least, self._settings, activity, warms_up_briefly=is_simple)
+            if server.is_crowded(needs):
+                raise VoidTimingError("another program holds GPU memory, and has pushed layers off the GPUs.")
+            # vLLM holds all GPUs, and computes on the first.
+            used = held_gpus()[:count] if server.engine == "vllm" or not count else held_gpus()
+            with watching_memory(used) as memory:
+                measured = measure_point(
+                    client,
+                    shape,
+                    least,
+                    self._settings,
+                    activity,
+                    # On a CPU, llama.cpp has no kernels to choose or compile for a prompt's length.
+                    warms_up_briefly=(server.engine, server.target) == ("llama.cpp", CPU),
+                    may_be_buffered=isinstance(server, Endpoint),
+                )
             gpus = GpuUse(count=count, offloaded_share=share, peak_memory_bytes=memory.peak_bytes)
             return measured.with_gpus(gpus if count else None)
 

@@ -59,6 +59,7 @@ def measure_point(
     activity: Activity,
     *,
     warms_up_briefly: bool = False,
+    may_be_buffered: bool = True,
 ) -> Measured:
     prompts = Prompts(client, shape.prompt_tokens, shape.output_tokens)
     activity.total = least_repeats + 1
@@ -67,7 +68,7 @@ def measure_point(
 
     def one_round() -> list[Timing]:
         timings = client.together([prompts.timed] * shape.streams, shape.streams)
-        if client.engine == "unknown" and all(timing.is_burst for timing in timings):
+        if may_be_buffered and all(timing.is_burst for timing in timings):
             raise VoidTimingError("the answer came all at once, so something holds the stream back.")
         activity.advance()
         return timings

@@ -66,7 +66,9 @@ class Prompts:
         if not (is_exact if self._form.takes_ids else is_near):
             counts = f"{timing.prompt_tokens} tokens in and {timing.output_tokens} out"
             raise VoidTimingError(f"the server counted {counts}, for {wanted[0]} and {wanted[1]}.")
-        if timing.cached_tokens > (0 if self._form.takes_ids else _MOST_CACHED_SHARE * timing.prompt_tokens):
+        # Where the cache cannot be turned off, two openings may begin alike by chance.
+        by_chance = _OPENING_PIECES - 1 if self._client.engine == "unknown" else 0
+        if timing.cached_tokens > (by_chance if self._form.takes_ids else _MOST_CACHED_SHARE * timing.prompt_tokens):
             raise VoidTimingError(f"the server took {timing.cached_tokens} prompt tokens from its cache.")
         return timing
 

@@ -73,7 +73,7 @@ def _print(report: Report, shows_layers: bool) -> None:
             for sizes in (report.tensor_parallel_sizes, report.tensor_parallel_sizes_that_fit)
         )
         console.print(f"Valid tensor-parallel sizes: {valid}. Of these, with room on the GPUs given: {fitting}.")
-    if report.fits or (report.devices and report.host):
+    if report.fits or (report.devices and report.host and report.args):
         console.print(
             f"{'vllm serve' if report.engine == 'vllm' else 'llama-server'} arguments: {' '.join(report.args)}"
         )
@@ -85,7 +85,7 @@ def _verdict(report: Report) -> str:
     if report.fits:
         return f"It fits{where}. {largest}"
     advice = largest if report.largest_context else "Choose a smaller variant, or more memory."
-    if report.devices and report.host:
+    if report.devices and report.host and report.args:
         count = report.host.layers
         layers = f"{count} layer{'' if count == 1 else 's'}"
         advice = f"At best the host keeps {layers}, with {1 - report.offloaded_share:.0%} of the weights. {advice}"

@@ -55,6 +55,14 @@ def places_the_model(profile: Profile) -> bool:
     )
 
 
+def keeps_off_the_gpus(profile: Profile) -> bool:
+    refusals = {"N_GPU_LAYERS": "0", "DEVICE": "none"}
+    return profile.env.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or any(
+        (profile.value_of(*_PLACING[name]) or profile.env.get(f"LLAMA_ARG_{name}")) == value
+        for name, value in refusals.items()
+    )
+
+
 def load_of(profile: Profile, needs: Needs) -> Load:
     """What the server will allocate for, with the flags above."""
     size, slots = _number(profile, "CTX_SIZE"), _number(profile, "N_PARALLEL") or needs.slots

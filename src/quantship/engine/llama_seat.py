@@ -29,7 +29,8 @@ class Seat:
     def device(self) -> AbstractContextManager[None]:
         if not self._uses_cuda:
             return cores()
-        return gpus([(unit,) for unit in self._gpus_that_hold_it()] if self.is_placed else ())
+        choices = self._gpus_that_hold_it() if self.is_placed else []
+        return gpus([(unit,) for unit in sorted(choices, key=lambda unit: -free_gpu_bytes(unit))])
 
     def placement(self) -> Placement | None:
         """With the memory that is free now. None where nothing of ours decides."""
@@ -45,7 +46,10 @@ class Seat:
 
     def env(self) -> dict[str, str]:
         """With no layer on it, llama.cpp would still send large batches to a GPU that it sees."""
-        return gpu_environment(self._units) if self.llama.backend == "cuda" and self.is_placed else {}
+        if self.llama.backend == "metal" and not self.llama.uses_gpu:
+            return {"LLAMA_ARG_DEVICE": "none"}
+        may_take_all = not self.is_placed and len(self._units) == len(self.llama.machine.gpus)
+        return gpu_environment(self._units) if self.llama.backend == "cuda" and not may_take_all else {}
 
     def has_room(self) -> bool:
         if self.llama.uses_gpu:

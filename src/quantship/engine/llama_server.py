@@ -4,13 +4,21 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from quantship import progress
 from quantship.engine.client import Client
 from quantship.engine.launch import Address, Launch
-from quantship.engine.llama_flags import context_flags, load_of, places_the_model, request_tokens, setting
+from quantship.engine.llama_flags import (
+    context_flags,
+    keeps_off_the_gpus,
+    load_of,
+    places_the_model,
+    request_tokens,
+    setting,
+)
 from quantship.engine.llama_log import why_it_stopped
 from quantship.engine.llama_seat import Seat
 from quantship.engine.owned import OwnedServer, Up
@@ -39,6 +47,8 @@ class LlamaServer(OwnedServer):
     def __init__(
         self, llama: LlamaCpp, artifact: Artifact, profile: Profile | None = None, draft: Artifact | None = None
     ) -> None:
+        if profile and llama.uses_gpu and keeps_off_the_gpus(profile):
+            llama = replace(llama, settings=llama.settings.model_copy(update={"gpu_layers": 0}))
         super().__init__(artifact.model, artifact.variant, profile or Profile(), llama.target)
         self.llama = llama
         self.artifact = artifact
@@ -77,6 +87,8 @@ class LlamaServer(OwnedServer):
         if not needs and llama.uses_gpu and seat.is_placed and setting(self.profile, "CTX_SIZE") is None:
             seat = seat.with_the_largest_context(min(_LEAST_SERVED_TOKENS, self.traits().context_tokens or sys.maxsize))
             context = ["--ctx-size", seat.load.context_tokens * seat.load.slots]
+            # Left alone, llama-server would take four slots, for which there is no room.
+            context += ["--parallel", seat.load.slots] if self._grows_with_the_slots() else []
         self._placement = seat.placement()
         command = [
             llama.tool("llama-server"),
@@ -109,9 +121,11 @@ class LlamaServer(OwnedServer):
         for the benchmark can cost more than is gained."""
         if not needs.sharers or self.profile.inputs() or self.llama.settings.is_fork or self.llama.uses_gpu:
             return 0
-        layers = layout_of(self.artifact).layers
-        is_plain = not any(layer.recurrence or (layer.attention and layer.attention.window_tokens) for layer in layers)
-        return needs.sharers if is_plain else 0
+        return 0 if self._grows_with_the_slots() else needs.sharers
+
+    def is_crowded(self, needs: Needs) -> bool:
+        is_left_to_us = self.llama.settings.gpu_layers is None
+        return bool(is_left_to_us and self._placement and not self._placement.fits and self.seat(needs).has_room())
 
     def has_room_for(self, needs: Needs) -> bool:
         return not self._is_placed or self.seat(needs).has_room()
@@ -132,6 +146,11 @@ class LlamaServer(OwnedServer):
             is_chat and self.artifact.projector is not None,
             own_template or template_in_gguf(self.artifact.path),
         )
+
+    def _grows_with_the_slots(self) -> bool:
+        """Even where they share one cache."""
+        layers = layout_of(self.artifact).layers
+        return any(layer.recurrence or (layer.attention and layer.attention.window_tokens) for layer in layers)
 
     def _device(self, needs: Needs) -> AbstractContextManager[None]:
         return self.seat(needs).device()

@@ -129,6 +129,10 @@ class Server(ABC):
         device = partial(self._held_for, needs) if needs else nullcontext
         return Step(kind, self.model, self.label, {**self.inputs(), **inputs}, device)
 
+    def is_crowded(self, needs: Needs) -> bool:
+        """Whether the running server has less on the GPUs than they would hold if they were empty."""
+        return False
+
     def sharers(self, needs: Needs) -> int:
         """0 where each slot keeps its room to itself."""
         return 0

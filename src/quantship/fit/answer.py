@@ -11,6 +11,7 @@ from quantship.fit.gpus import Device
 from quantship.fit.layout import CACHE_TYPES, Layout, Load, usual_context
 from quantship.fit.report import DeviceUse, LayerUse, Report
 from quantship.fit.subject import Subject
+from quantship.variant.gguf.header import TENSOR_TYPES
 from quantship.variant.modelopt.formats import BLOCK_WEIGHTS
 from quantship.variant.names import NVFP4
 
@@ -63,6 +64,7 @@ def _in_llama_cpp(layout: Layout, question: Question, context: int) -> dict[str,
     cache, reserve = _cache_type(question, "llama.cpp", CACHE_TYPES) or "f16", question.reserve_bytes
     if len(question.gpus) > _LLAMA_CPP_MAX_GPUS:
         raise InputError(f"llama.cpp uses at most {_LLAMA_CPP_MAX_GPUS} GPUs.", "Name fewer in --gpus.")
+    _require_whole_blocks(layout, cache)
     load = Load(context, question.slots, question.batch_tokens or Load.batch_tokens, cache, cache)
 
     def memories(load: Load) -> list[int]:
@@ -76,10 +78,13 @@ def _in_llama_cpp(layout: Layout, question: Question, context: int) -> dict[str,
         return split.fits(layout, load, memories(load), reserve)
 
     placement, demand = split.place(layout, load, memories(load), reserve_bytes=reserve), Demand(layout, load)
-    args = [*placement.args, "-c", context * load.slots, "-np", load.slots]
+    args = [*(placement.args or ("-ngl", 0)), "-c", context * load.slots, "-np", load.slots]
     args += ("-ub", load.batch_tokens, "-b", max(load.batch_tokens, 2048)) if question.batch_tokens else ()
     args += ("-ctk", cache, "-ctv", cache) if cache != "f16" else ()
     args += () if placement.streams else ("--no-op-offload",)
+    pool = sum(gpu.memory_bytes + gpu.host_only_bytes for gpu in question.gpus if gpu.is_unified)
+    if pool and placement.host_bytes + sum(device.bytes for device in placement.devices) > pool:
+        args = []  # the host's layers would take the same memory
     rooms = [split.usable_bytes(max(size, 0), reserve) for size in memories(load)]
     return {
         "fits": has_room(load),
@@ -135,6 +140,16 @@ def _cache_type(question: Question, engine: str, known: Sequence[str]) -> str | 
     if question.cache_type is not None and question.cache_type.lower() not in known:
         raise InputError(f"{engine} has no cache type {question.cache_type}.", f"It has: {', '.join(known)}.")
     return question.cache_type and question.cache_type.lower()
+
+
+def _require_whole_blocks(layout: Layout, cache: str) -> None:
+    block = TENSOR_TYPES[cache.upper()].block_weights
+    for attention in (layer.attention for layer in layout.layers if layer.attention):
+        if (size := attention.query_width // max(attention.heads, 1)) % block:
+            raise InputError(
+                f"llama.cpp cannot keep heads of {size} values in {cache}, whose blocks hold {block}.",
+                "Leave --cache-type out.",
+            )
 
 
 def _devices(gpus: Sequence[Device], shares: Sequence[Share], rooms: Sequence[int]) -> list[DeviceUse]:

@@ -43,6 +43,8 @@ def _kinds(config: Config) -> list[str]:
 def _implied_kind(config: Config, index: int) -> str:
     if "mamba" in str(config.get("model_type")):
         return "mamba"
+    if config.get("model_type") == "bamba":
+        return "attention" if index in (config.get("attn_layer_indices") or ()) else "mamba"
     if period := _number(config, "attn_layer_period"):
         return "attention" if index % period == _number(config, "attn_layer_offset") else "mamba"
     if period := _number(config, "full_attention_interval"):
@@ -57,10 +59,12 @@ def _implied_kind(config: Config, index: int) -> str:
 def _layer(config: Config, index: int, kind: str) -> Layer:
     if blocks := config.get("block_configs"):
         return _searched_layer(config, blocks[index])
-    attends = "attention" in kind and "linear" not in kind
+    attends = kind == "hybrid" or ("attention" in kind and "linear" not in kind)
     # In Nemotron-H a layer is one mixer, which may be a feed-forward one.
     is_one_mixer = config.get("model_type") == "nemotron_h" or "hybrid_override_pattern" in config
-    has_state = kind not in ("mlp", "moe") and (not attends or config.get("model_type") == "falcon_h1")
+    has_state = kind not in ("mlp", "moe") and (
+        not attends or kind == "hybrid" or config.get("model_type") == "falcon_h1"
+    )
     feeds_forward = kind in ("mlp", "moe") or not is_one_mixer
     return Layer(
         weights_bytes=0,
@@ -86,6 +90,8 @@ def _attention(config: Config, index: int, is_sliding: bool) -> Attention:
     if rank := _number(config, "kv_lora_rank"):
         return Attention(heads, heads * size, rank + _number(config, "qk_rope_head_dim"), 0, window)
     kv_heads = _number(config, "num_key_value_heads_per_layer", "num_key_value_heads", layer=index)
+    if config.get("new_decoder_architecture"):  # Falcon's, which overrides multi_query
+        kv_heads = _number(config, "num_kv_heads") or heads
     kv_heads = kv_heads or (1 if config.get("multi_query") else heads)
     values = kv_heads * (_number(config, "v_head_dim") or size)
     return Attention(heads, heads * size, kv_heads * size, values, window, kv_heads=kv_heads)

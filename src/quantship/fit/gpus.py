@@ -23,6 +23,8 @@ class Device:
     memory_bytes: int
     is_unified: bool = False
     """It shares its memory with the host."""
+    host_only_bytes: int = 0
+    """What such a host has on top."""
 
 
 def parse_size(text: str, option: str) -> int:
@@ -50,7 +52,8 @@ def parse_gpus(text: str) -> list[Device]:
 
 def gpus_of(machine: Machine) -> list[Device]:
     if target_of(machine) == APPLE_SILICON:
-        return [Device(machine.cpu, int(_METAL_SHARE * machine.memory_bytes), is_unified=True)]
+        own = int(_METAL_SHARE * machine.memory_bytes)
+        return [Device(machine.cpu, own, is_unified=True, host_only_bytes=machine.memory_bytes - own)]
     return [Device(gpu.name, gpu.memory_bytes or machine.memory_bytes, not gpu.memory_bytes) for gpu in machine.gpus]
 
 

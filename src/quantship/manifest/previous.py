@@ -18,7 +18,7 @@ from quantship.manifest.released import read_manifest
 from quantship.manifest.run import Run, source_entry
 from quantship.recipe.gate import GateSettings
 from quantship.source.checkpoint import Checkpoint
-from quantship.target.catalog import CPU
+from quantship.target.catalog import APPLE_SILICON, CPU
 from quantship.target.machine import this_machine
 from quantship.variant.names import BASELINE
 
@@ -62,7 +62,7 @@ class History:
             for other in (other for entry in entries for other in entry.runs if other.key == key):
                 theirs = manifest.provenance(other.release).machine
                 is_alike = theirs.gpus[:1] == machine.gpus[:1] and (
-                    run.target != CPU or (theirs.cpu, theirs.cores) == (machine.cpu, machine.cores)
+                    run.target not in (CPU, APPLE_SILICON) or (theirs.cpu, theirs.cores) == (machine.cpu, machine.cores)
                 )
                 if is_alike and other.speed and _are_comparable(other.speed, run.speed):
                     return EarlierSpeed(folder.parent.name, other.speed)

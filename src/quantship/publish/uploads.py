@@ -95,10 +95,10 @@ class Uploads:
         return Uploaded(operation, self._folder / variant)
 
     def _discard(self, names: set[str]) -> None:
-        if not names.intersection(self.request.variants.names) <= self._done:
-            return
+        is_done = names.intersection(self.request.variants.names) <= self._done
         for step in self.store.steps():
-            if step.kind in _STEPS_WITH_WEIGHTS and step.variant in names:
+            is_spent = step.variant.startswith("control-") or (is_done and step.variant in names)
+            if step.kind in _STEPS_WITH_WEIGHTS and is_spent:
                 try:
                     if not self.store.discard(step):
                         progress.note(f"The output of {step.title} stays on disk: another run or release has it too.")

@@ -32,6 +32,11 @@ class Kept:
         return self.path.parent.name
 
     @property
+    def identity(self) -> tuple[str, str]:
+        """Two owners' models of one name share a folder."""
+        return self.model, next((manifest.source.repo or "" for manifest in self.manifests.values()), "")
+
+    @property
     def is_exact(self) -> bool:
         return self.is_readable and self.local is not None
 
@@ -86,8 +91,9 @@ def find_releases(home: Path) -> list[Kept]:
 
 def beyond_the_latest(releases: Collection[Kept], count: int) -> Iterator[Kept]:
     """Of each model, but for the latest that released anything: the next release is held against that one."""
-    for model in sorted({release.model for release in releases}):
-        own = [release for release in releases if release.model == model and release.is_readable]
+    readable = [release for release in releases if release.is_readable]
+    for identity in sorted({release.identity for release in readable}):
+        own = [release for release in readable if release.identity == identity]
         own.sort(key=lambda release: release.made_at, reverse=True)
         good = next((kept for kept in own if any(manifest.released for manifest in kept.manifests.values())), None)
         yield from (release for release in own[count:] if release is not good)
