@@ -58,7 +58,10 @@ def on_rpc_servers(llama, path, load, addresses, env, gpu_layers=-1):
     """Each server stands in for a GPU, the first for one twice as large as the others."""
     sizes = [2 * GIB, *[GIB] * (len(addresses) - 1)]
     placement = place(read_layout(read_parts([path])), load, sizes, gpu_layers=gpu_layers)
-    devices = allocated(llama, path, load, ["--rpc", ",".join(addresses), *placement.args], env)
+    # An override, even of no tensor, loads the backend that was built apart, which --rpc needs.
+    flags = ["--override-tensor", "nothing=CPU", "--rpc", ",".join(addresses)]
+    devices = allocated(llama, path, load, [*flags, *placement.args], env)
     for share, address in zip(placement.devices, addresses, strict=True):
         measured = next((parts for name, parts in devices.items() if address in name), Counter())
-        yield {part: getattr(share, part) for part in PARTS}, measured
+        if share.bytes or measured:
+            yield {part: getattr(share, part) for part in PARTS}, measured

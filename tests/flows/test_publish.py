@@ -88,6 +88,7 @@ def test_a_deep_verification_fails_what_the_gate_now_rejects(published, session)
 
 def test_low_disk_mode_leaves_the_variant_on_the_hub_alone(published, session):
     hub, env, _ = published
+    hub.owners.add("lean")
     repo, options = GGUF.replace("acme", "lean"), ("--quant", "Q5_0", "--publish", "lean", "--low-disk")
     result = session.release(SMOLLM, *options, recipe=BRIEF, env=env)
     assert result.status == 0, result.stderr
