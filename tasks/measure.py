@@ -46,7 +46,8 @@ def ladder(build: Build, report: GateReport, file: Artifact, rungs: list[Rung], 
 def benchmark(build: Build, run: Run, trial: Trial) -> None:
     """The run keeps what was measured before a failure."""
     settings = build.recipe.benchmark.at_depth(build.recipe.gate.depth)
-    is_swept = trial.server.variant == run.variant in build.request.variants.names and not trial.plain
+    is_swept = trial.server.variant == run.variant in build.request.variants.names
+    settings = settings.only_as_asked() if trial.plain else settings
     timed = Benchmark(build.store, trial.server, settings if is_swept else settings.without_a_sweep())
     try:
         timed.run()

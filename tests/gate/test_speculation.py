@@ -62,3 +62,14 @@ def test_one_unsteady_answer_excuses_no_other():
     changed = [GreedyAnswer(probe=answer.probe, text="The cow sat") for answer in answers]
     findings = judge_speculation(Greedy(answers=changed, drafted_tokens=9, accepted_tokens=5), plain, False)
     assert [finding.severity for finding in findings] == ["warning", "error"]
+
+
+def test_a_parting_whose_odds_the_server_hides_leaves_the_question_open():
+    choices = (Choice(token="in", candidates={"in": -0.1}), Choice(token=" Î", candidates={"\ufffd": -0.04}))
+    plain = Greedy(answers=(GreedyAnswer(probe="capital", text="in Î", choices=choices),))
+
+    def severities(text):
+        other = Greedy(answers=(GreedyAnswer(probe="capital", text=text),), drafted_tokens=2, accepted_tokens=1)
+        return [finding.severity for finding in judge_speculation(other, plain, needs_no_model=False)]
+
+    assert (severities("in Paris"), severities("at Î")) == (["warning"], ["error"])

@@ -91,6 +91,12 @@ def judge_speculation(speculative: Greedy, plain: Greedy, needs_no_model: bool) 
         message = f"The greedy answers to {', '.join(unsteady)} vary even without speculation, and are not compared."
         yield Finding(check="speculation", severity="warning", message=message)
     pairs = [(expected, found) for expected, found in pairs if expected.probe not in unsteady]
+    if hidden := [expected.probe for expected, found in pairs if _parts_unseen(expected, found.text)]:
+        message = (
+            f"The greedy answers to {', '.join(hidden)} part at a character of several tokens, whose odds are hidden."
+        )
+        yield Finding(check="speculation", severity="warning", message=message)
+    pairs = [(expected, found) for expected, found in pairs if expected.probe not in hidden]
     if faults := [(expected, found) for expected, found in pairs if not _is_near_tie(expected, found.text)]:
         expected, found = faults[0]
         same = _shared_length(expected.text, found.text)
@@ -129,6 +135,15 @@ def _is_near_tie(expected: GreedyAnswer, found: str) -> bool:
                 if token != choice.token and best - log_p <= NEAR_TIE and is_taken:
                     return True
         start = end
+    return False
+
+
+def _parts_unseen(expected: GreedyAnswer, found: str) -> bool:
+    """llama-server joins the tokens of one character, and gives the candidates for the last of them only."""
+    same, end = _shared_length(expected.text, found), 0
+    for choice in expected.choices:
+        if same < (end := end + len(choice.token)):
+            return not choice.token.isascii() and choice.token not in choice.candidates
     return False
 
 

@@ -51,8 +51,11 @@ class BenchmarkSettings(SpeedLimits):
     def without_a_sweep(self) -> "BenchmarkSettings":
         return self.model_copy(update={"streams": (), "prompt_lengths": ()})
 
+    def only_as_asked(self) -> "BenchmarkSettings":
+        """Without the target's sweep."""
+        return self.model_copy(update={"streams": self.streams or (), "prompt_lengths": self.prompt_lengths or ()})
+
     def at_depth(self, depth: Depth) -> "BenchmarkSettings":
         if depth != "quick":
             return self
-        own = {"streams": self.streams or (), "prompt_lengths": self.prompt_lengths or ()}
-        return self.model_copy(update=own | {"max_repeats": self.max_repeats or _QUICK_REPEATS})
+        return self.only_as_asked().model_copy(update={"max_repeats": self.max_repeats or _QUICK_REPEATS})
