@@ -15,7 +15,6 @@ from quantship.variant.gguf.header import TENSOR_TYPES
 from quantship.variant.modelopt.formats import BLOCK_WEIGHTS
 from quantship.variant.names import NVFP4
 
-_LLAMA_CPP_MAX_GPUS = 16
 _GPUS_IN_A_NODE = 8
 _VLLM_CACHE_TYPES = {"f16": "F16", "bf16": "BF16", "fp8": "F8_E4M3"}
 
@@ -62,8 +61,8 @@ def answer(subject: Subject, question: Question) -> Report:
 
 def _in_llama_cpp(layout: Layout, question: Question, context: int) -> dict[str, Any]:
     cache, reserve = _cache_type(question, "llama.cpp", CACHE_TYPES) or "f16", question.reserve_bytes
-    if len(question.gpus) > _LLAMA_CPP_MAX_GPUS:
-        raise InputError(f"llama.cpp uses at most {_LLAMA_CPP_MAX_GPUS} GPUs.", "Name fewer in --gpus.")
+    if len(question.gpus) > split.MAX_GPUS:
+        raise InputError(f"llama.cpp uses at most {split.MAX_GPUS} GPUs.", "Name fewer in --gpus.")
     _require_whole_blocks(layout, cache)
     load = Load(context, question.slots, question.batch_tokens or Load.batch_tokens, cache, cache)
 

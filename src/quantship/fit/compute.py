@@ -1,6 +1,6 @@
 """The buffer in which a device keeps the activations of one batch."""
 
-from quantship.fit.layout import FeedForward, Layer, Layout, Load
+from quantship.fit.layout import Layer, Layout, Load
 
 _F32 = 4
 RESIDUALS = 3
@@ -20,7 +20,7 @@ def layer_bytes(layout: Layout, layer: Layer, load: Load) -> int:
 
 
 def widest_activations(layer: Layer, load: Load) -> int:
-    widths = [(3 if part.is_gated else 1) * _rows(part) for part in layer.feed_forwards]
+    widths = [(3 if part.is_gated else 1) * part.rows for part in layer.feed_forwards]
     if attention := layer.attention:
         scores = 0 if load.flash_attention else attention.heads * load.cells(attention.window_tokens)
         widths.append(2 * attention.query_width + attention.key_width + attention.value_width + scores)
@@ -38,10 +38,6 @@ def streaming_bytes(layout: Layout, layer: Layer, load: Load) -> int:
 
     The layer's matrices are copied over one by one. A larger one does not fit the gap that the last one left.
     """
-    rows = max(map(_rows, layer.feed_forwards), default=0)
+    rows = max((part.rows for part in layer.feed_forwards), default=0)
     activations = _F32 * load.step_tokens * (rows + (RESIDUALS - 1) * layout.width)
     return max(sum(layer.matrix_bytes) + activations, layer_bytes(layout, layer, load)) if layer.matrix_bytes else 0
-
-
-def _rows(part: FeedForward) -> int:
-    return part.width * max(part.experts_used, 1)

@@ -6,13 +6,12 @@ from pydantic import StringConstraints
 
 from quantship.fit.gguf import layout_of
 from quantship.fit.layout import Layout, Load, usual_context
-from quantship.fit.split import fits, place
+from quantship.fit.split import MAX_GPUS, fits, place
 from quantship.frozen import Frozen
 from quantship.units import GIB
 from quantship.variant.gguf.artifact import Artifact
 
 _GPUS_GIB = (24, 80)
-_MAX_GPUS = 16  # llama.cpp's limit
 
 
 class Split(Frozen):
@@ -56,7 +55,7 @@ def footprint(layout: Layout, projector_bytes: int = 0) -> Footprint | None:
 
 
 def _split(layout: Layout, load: Load, gib: int, projector_bytes: int) -> Split | None:
-    machines = ([gib * GIB - projector_bytes, *[gib * GIB] * more] for more in range(_MAX_GPUS))
+    machines = ([gib * GIB - projector_bytes, *[gib * GIB] * more] for more in range(MAX_GPUS))
     gpus = next((gpus for gpus in machines if fits(layout, load, gpus)), [])
     if len(gpus) < 2:
         return None

@@ -14,6 +14,8 @@ from quantship.fit.demand import Demand, Share
 from quantship.fit.layout import CELL_PADDING, Layout, Load
 from quantship.units import MIB
 
+MAX_GPUS = 16
+"""llama.cpp's limit."""
 _MAX_RESERVE_BYTES, _RESERVE_SHARE = 768 * MIB, 0.08
 _LONGEST_CONTEXT = 1 << 24  # for a model that names none
 
