@@ -37,10 +37,8 @@ def setting(profile: Profile, name: str) -> str | None:
     return profile.value_of(*_FLAGS[name]) or profile.env.get(f"LLAMA_ARG_{name}")
 
 
-def context_flags(profile: Profile, needs: Needs, sharers: int = 0) -> list[object]:
-    if sharers:
-        pool = ["--ctx-size", needs.context_tokens * needs.slots, "--kv-unified"]
-        return [*pool, "--kv-unified-per-slot", needs.context_tokens, "--parallel", sharers]
+def context_flags(profile: Profile, needs: Needs) -> list[object]:
+    """Each slot gets a cache of its own. A unified one is no quicker on a CPU, and older forks have no flag for it."""
     has_size, has_slots = (setting(profile, name) is not None for name in ("CTX_SIZE", "N_PARALLEL"))
     slots = _number(profile, "N_PARALLEL") or needs.slots
     size = [] if has_size else ["--ctx-size", needs.context_tokens * slots]

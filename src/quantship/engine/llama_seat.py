@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from quantship.fit.gguf import layout_of
+from quantship.fit.gpus import METAL_SHARE
 from quantship.fit.layout import Load
 from quantship.fit.split import Placement, fits, largest_context, place
 from quantship.target.gpu_memory import free_gpu_bytes
@@ -12,7 +13,6 @@ from quantship.target.memory import free_memory_bytes
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.gguf.artifact import Artifact
 
-_METAL_SHARE = 0.7  # of the memory; macOS keeps the rest from the GPU
 _MOST_LANES_ON_A_CPU = 4
 
 
@@ -83,7 +83,7 @@ class Seat:
     def _totals(self) -> list[int]:
         machine = self.llama.machine
         if self.llama.backend == "metal":
-            return [int(_METAL_SHARE * machine.memory_bytes)]
+            return [int(METAL_SHARE * machine.memory_bytes)]
         return [gpu.memory_bytes or machine.memory_bytes for gpu in machine.gpus]
 
     def _gpus_that_hold_it(self) -> list[int]:

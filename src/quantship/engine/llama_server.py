@@ -95,7 +95,7 @@ class LlamaServer(OwnedServer):
             *("--model", self.artifact.path, "--jinja", *seat.flags(self._placement), *context),
             # With a projector, the server takes no token ids.
             *(("--mmproj", projector.path) if projector and (needs is None or needs.pictures) else ()),
-            *((*context_flags(self.profile, needs, self.sharers(needs)), "--check-tensors") if needs else ()),
+            *((*context_flags(self.profile, needs), "--check-tensors") if needs else ()),
             *self._speculative_flags(),
             *self.profile.args,
             *("--alias", address.model_name, "--host", address.host, "--port", address.port),
@@ -115,13 +115,6 @@ class LlamaServer(OwnedServer):
         others = (self.artifact.projector if needs.pictures else None, self.draft)
         other_bytes = round(_ROOM_FOR_OTHERS * sum(other.size_bytes for other in others if other))
         return Seat(self.llama, self.artifact, load_of(self.profile, needs), other_bytes, self._is_placed)
-
-    def sharers(self, needs: Needs) -> int:
-        """Older forks lack the flags, a state or a window would grow with the slots, and on a GPU the second start
-        for the benchmark can cost more than is gained."""
-        if not needs.sharers or self.profile.inputs() or self.llama.settings.is_fork or self.llama.uses_gpu:
-            return 0
-        return 0 if self._grows_with_the_slots() else needs.sharers
 
     def is_crowded(self, needs: Needs) -> bool:
         is_left_to_us = self.llama.settings.gpu_layers is None
@@ -156,9 +149,8 @@ class LlamaServer(OwnedServer):
         return self.seat(needs).device()
 
     def _serves(self, started_for: Needs, needs: Needs) -> bool:
-        """A larger cache than is needed must not have pushed layers off the GPUs. A shared one would slow a timing."""
-        is_as_good = not self.sharers(started_for) and (not self._placement or self._placement.fits)
-        return started_for == needs or (started_for.covers(needs) and is_as_good)
+        """A larger cache than is needed must not have pushed layers off the GPUs."""
+        return started_for == needs or (started_for.covers(needs) and (not self._placement or self._placement.fits))
 
     def _start(self, job: Job, needs: Needs) -> Up:
         try:

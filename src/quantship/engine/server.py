@@ -46,8 +46,6 @@ class Needs:
     pictures: bool = False
     slots: int = 1
     """Requests that are served at once."""
-    sharers: int = 0
-    """Where all requests are short: so many may share the slots' room, if the engine can do that."""
 
     def covers(self, other: "Needs") -> bool:
         is_larger = self.context_tokens >= other.context_tokens and self.slots >= other.slots
@@ -132,10 +130,6 @@ class Server(ABC):
     def is_crowded(self, needs: Needs) -> bool:
         """Whether the running server has less on the GPUs than they would hold if they were empty."""
         return False
-
-    def sharers(self, needs: Needs) -> int:
-        """0 where each slot keeps its room to itself."""
-        return 0
 
     def _held_for(self, needs: Needs) -> AbstractContextManager[None]:
         return nullcontext()

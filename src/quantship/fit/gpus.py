@@ -9,7 +9,7 @@ from quantship.target.machine import Machine
 from quantship.units import GIB, MIB
 
 _MAX_GPUS = 128
-_METAL_SHARE = 2 / 3  # the least of its memory that macOS lets the GPU use
+METAL_SHARE = 2 / 3  # the least of its memory that macOS lets the GPU use
 # A GPU that is sold with 24 GB has 24 GiB.
 _UNITS = {"m": MIB, "g": GIB, "t": 1024 * GIB}
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) *(?P<unit>[mgt])(i?b)?")
@@ -52,7 +52,7 @@ def parse_gpus(text: str) -> list[Device]:
 
 def gpus_of(machine: Machine) -> list[Device]:
     if target_of(machine) == APPLE_SILICON:
-        own = int(_METAL_SHARE * machine.memory_bytes)
+        own = int(METAL_SHARE * machine.memory_bytes)
         return [Device(machine.cpu, own, is_unified=True, host_only_bytes=machine.memory_bytes - own)]
     return [Device(gpu.name, gpu.memory_bytes or machine.memory_bytes, not gpu.memory_bytes) for gpu in machine.gpus]
 

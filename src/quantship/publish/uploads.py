@@ -24,6 +24,7 @@ from quantship.store.step import StoredFile
 from quantship.store.store import Store
 from quantship.target.machine import this_machine
 from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.gguf.quantize import CONTROL
 from quantship.variant.modelopt.export import Export
 from quantship.variant.names import FP8, NVFP4
 
@@ -97,7 +98,7 @@ class Uploads:
     def _discard(self, names: set[str]) -> None:
         is_done = names.intersection(self.request.variants.names) <= self._done
         for step in self.store.steps():
-            is_spent = step.variant.startswith("control-") or (is_done and step.variant in names)
+            is_spent = step.variant.startswith(CONTROL) or (is_done and step.variant in names)
             if step.kind in _STEPS_WITH_WEIGHTS and is_spent:
                 try:
                     if not self.store.discard(step):

@@ -2,9 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from quantship.engine.reply import Reply
-from quantship.engine.server import Needs
-from quantship.gate.behaviour.talk import CHAT, Talk, _with_room
+from quantship.gate.behaviour.talk import CHAT, Talk
 from quantship.recipe.gate import GateSettings
 
 
@@ -20,16 +18,3 @@ def test_reasoning_that_the_template_opened_is_given_room(ending, limits):
     client = SimpleNamespace(reply=reply, post=lambda route, body: {"tokens": [1, 2], "prompt": ending})
     Talk(client, GateSettings(), None).turn(CHAT, {"messages": []}, 24)
     assert asked == limits
-
-
-@pytest.mark.parametrize(
-    ("reply", "expected"),
-    [
-        ({"prompt_tokens": 40}, 16),
-        ({"prompt_tokens": 1536}, 8),
-        ({"prompt_tokens": 40, "reasoning": "Hmm."}, 0),
-        ({"prompt_tokens": None}, 0),
-    ],
-)
-def test_no_more_answers_share_the_cache_than_it_has_room_for(reply, expected):
-    assert _with_room(Reply(**reply), Needs(4096, slots=4), 16) == expected

@@ -21,7 +21,6 @@ from quantship.store.store import Store
 Transcript = Answer | Session
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 SLOTS = 4
-_SHARERS, _SHORT_TOKENS = 16, 512
 _LEAST_CONTEXT_TOKENS = 4096  # room for a long system prompt, or for a picture
 _TOOL_SESSION_TOKENS = 8192
 _TOO_LONG = re.compile(r"context|too (long|large)|max(imum)?.{0,20}(length|tokens)", re.IGNORECASE)
@@ -88,17 +87,9 @@ def needs_of(server: Server, settings: GateSettings, *, pictures: bool = False) 
     has_tools = may_take_tools(traits) and any(probe.tools for probe in probes)
     wanted = max([_LEAST_CONTEXT_TOKENS, *(tokens_needed(probe, settings) + 256 for probe in probes)])
     wanted = max(wanted, _TOOL_SESSION_TOKENS if has_tools else 0)
-    thinks = bool(probes and re.search("think|reasoning", traits.chat_template or "", re.IGNORECASE))
-    wanted += settings.reasoning_tokens if thinks else 0
-    is_short = probes and not (thinks or traits.can_see) and all(_is_short(probe, settings) for probe in probes)
-    context_tokens = min(wanted, traits.context_tokens or wanted)
-    return Needs(context_tokens, pictures and traits.can_see, SLOTS if probes else 1, _SHARERS if is_short else 0)
-
-
-def _is_short(probe: Probe, settings: GateSettings) -> bool:
-    """With no more tokens in its prompt than bytes."""
-    prompt_bytes = max(len(f"{probe.system or ''}{text or ''}".encode()) for text in (probe.ask, probe.lead))
-    return not probe.turns and prompt_bytes + tokens_needed(probe, settings) <= _SHORT_TOKENS
+    if probes and re.search("think|reasoning", traits.chat_template or "", re.IGNORECASE):
+        wanted += settings.reasoning_tokens
+    return Needs(min(wanted, traits.context_tokens or wanted), pictures and traits.can_see, SLOTS if probes else 1)
 
 
 def collect(
@@ -128,9 +119,8 @@ def collect(
         try:
             with server.running(job, needs) as client:
                 talk = Talk(client, settings, context_tokens)
-                first = _set_the_pace(talk, traits.is_chat)
-                at_once = max(workers, _with_room(first, needs, server.sharers(needs))) if workers > 1 else 1
-                transcripts += filter(None, client.together([counted(work) for work in jobs], at_once))
+                _set_the_pace(talk, traits.is_chat)
+                transcripts += filter(None, client.together([counted(work) for work in jobs], workers))
         except EngineCrashError as crash:
             raise BrokeDownError("crash", crash.message, transcripts) from crash
         if talk.stall:
@@ -140,17 +130,9 @@ def collect(
     return _TRANSCRIPTS.validate_json(store.run(step, run).files[_RESULT].path.read_bytes())
 
 
-def _with_room(first: Reply, needs: Needs, sharers: int) -> int:
-    """The first reply shows what the template adds to a prompt, and whether the model reasons after all."""
-    if not first.prompt_tokens or first.reasoning or "think>" in first.content:
-        return 0
-    return min(sharers, needs.context_tokens * needs.slots // (first.prompt_tokens + _SHORT_TOKENS))
-
-
-def _set_the_pace(talk: Talk, is_chat: bool) -> Reply:
+def _set_the_pace(talk: Talk, is_chat: bool) -> None:
     """One request alone, by whose speed the client tells a stall from a slow model."""
     words = "Count from one to ten, in words."
     request = {"messages": [{"role": "user", "content": words}]} if is_chat else {"prompt": words}
     reply = talk.client.reply(CHAT if is_chat else COMPLETION, request | {"max_tokens": 6, "temperature": 0})
     talk.stall = reply.error if reply.stalled else None
-    return reply

@@ -10,6 +10,9 @@ from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.gguf.imatrix import IMATRIX_NAME
 
+CONTROL = "control-"
+"""How the names of the files of `quantize_ends` begin."""
+
 
 def quantize(
     store: Store,
@@ -26,7 +29,9 @@ def quantize(
 def quantize_ends(store: Store, llama: LlamaCpp, baseline: Artifact, embedding_type: str, output_type: str) -> Artifact:
     """The baseline with nothing quantized but its embedding and its output tensor."""
     options = ["--token-embedding-type", embedding_type, "--output-tensor-type", output_type]
-    return _quantize(store, llama, baseline, f"control-{embedding_type}-{output_type}", baseline.variant, None, options)
+    return _quantize(
+        store, llama, baseline, f"{CONTROL}{embedding_type}-{output_type}", baseline.variant, None, options
+    )
 
 
 def _quantize(
