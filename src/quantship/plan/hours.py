@@ -28,27 +28,27 @@ class _Work(NamedTuple):
     """Several answers share a step."""
 
 
-# Fitted to SmolLM2-135M on 2 cores with AVX2. Those for GPUs and for the network are assumed.
+# Fitted to SmolLM2-135M and -1.7B on 2 cores of a Xeon at 2.0 GHz. Those for GPUs and for the network are assumed.
 _WORK = {
     "static": _Work(0, 0),
-    "quick": _Work(300, 150),
+    "quick": _Work(400, 450),
     "standard": _Work(15_000, 3_300),
     "soak": _Work(60_000, 15_000),
 }
-_START_SECONDS = 20  # Prefect, MLflow, the text and the card
-_TOOL_START_SECONDS = 5  # a Python tool that imports torch
+_START_SECONDS = 35  # Prefect, MLflow, the text and the card
+_TOOL_START_SECONDS = 12  # a Python tool that imports torch
 _MODELOPT_START_SECONDS = 15
 _SERVER_START_SECONDS: dict[EngineName, float] = {"llama.cpp": 1, "vllm": 90}
 _DOWNLOAD_BYTES_PER_S = 100e6
 _DISK_BYTES_PER_S = 500e6  # to load, hash or scan a file
-_CONVERT_WEIGHTS_PER_S = 60e6
-_QUANTIZE_WEIGHTS_PER_CORE_S = 14e6
+_CONVERT_WEIGHTS_PER_S = 35e6
+_QUANTIZE_WEIGHTS_PER_CORE_S = 3e6
 _EXPORT_WEIGHTS_PER_S = 15e6  # ModelOpt's packing, and the audit
 _EXPORT_GPU_SPEED_UP = 10
 _CALIBRATION_SLOWDOWN = 1.3  # of torch against llama.cpp's prefill
 _SOURCE_TOKENS = 2 * 1024  # in transformers, and again in llama.cpp
-_PREFILL_WEIGHTS_PER_CORE_S = 27e9
-_BYTES_PER_CORE_S, _MOST_CPU_BYTES_PER_S = 5.5e9, 100e9
+_PREFILL_WEIGHTS_PER_CORE_S = 15e9
+_BYTES_PER_CORE_S, _MOST_CPU_BYTES_PER_S = 2.7e9, 100e9
 _CORES_EXPONENT = 0.85  # twice the cores are not twice as fast
 _GPU_BANDWIDTH_SHARE = 0.6
 _GPU_PREFILL_WEIGHTS_PER_BYTE = 30  # a GPU's arithmetic grows about as its bandwidth does
