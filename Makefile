@@ -3,11 +3,22 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: release test test-unit test-vllm toolchains lint locks install
+.PHONY: release stack prefect.yaml test test-unit test-vllm toolchains lint locks install
 
 # make exits with 2 whenever a command fails; scripts that need the exit status call quantship itself.
 release: $(INSTALLED)
 	$(BIN)/quantship release "$(MODEL)" $(ARGS)
+
+# Prefect, MLflow and two workers on this machine. ARGS go to `quantship deploy`.
+stack: $(INSTALLED)
+	$(BIN)/python infra/stack.py $(ARGS)
+
+prefect.yaml: $(INSTALLED)
+	$(BIN)/python -c 'from quantship.service.definition import *; print(prefect_yaml(Choices()), end="")' > $@
+
+# The passwords for infra/compose.yaml.
+infra/.env:
+	umask 077 && $(PYTHON) -c 'import secrets; [print(f"{name}={secrets.token_hex(24)}") for name in ("POSTGRES_PASSWORD", "PREFECT_PASSWORD", "OBJECTS_SECRET")]' > $@
 
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not live_vllm" $(ARGS)

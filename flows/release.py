@@ -10,6 +10,7 @@ from quantship.plan.request import require_a_destination
 from quantship.recipe.gate import Depth
 from quantship.recipe.load import DEFAULT_RECIPE
 from quantship.tasks import prepare, results
+from quantship.tasks.events import announcing_a_failure
 from quantship.tasks.low_disk import uploading
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.names import BASELINE
@@ -29,24 +30,25 @@ def release(
 
     `publish` is the user or the organisation on the Hub to publish to. The token comes from the environment.
     """
-    request = prepare.plan(source, recipe, quants, calibration, depth, low_disk)
-    require_a_destination(request, publish)
-    if publish is not None:
-        prepare.check_access(request, publish)
-    first = Outcome(BASELINE)
-    with results.recording_a_crash(request):
-        build = prepare.set_up(request)
-        checkpoint = prepare.download(build, request.source)
-        corpus = variants.converted(build, checkpoint, first)
-    bf16 = first.artifact if isinstance(first.artifact, Artifact) else None
+    with announcing_a_failure(source):
+        request = prepare.plan(source, recipe, quants, calibration, depth, low_disk)
+        require_a_destination(request, publish)
+        if publish is not None:
+            prepare.check_access(request, publish)
+        first = Outcome(BASELINE)
+        with results.recording_a_crash(request):
+            build = prepare.set_up(request)
+            checkpoint = prepare.download(build, request.source)
+            corpus = variants.converted(build, checkpoint, first)
+        bf16 = first.artifact if isinstance(first.artifact, Artifact) else None
 
-    serving = Serving(build, checkpoint, corpus)
-    imatrix = variants.baseline(serving, first)
-    with uploading(build, publish) as uploads:
-        others = variants.others(serving, first, bf16, imatrix, uploads)
-        standing.judge(serving, others)
-        result = results.assemble(build, checkpoint, corpus, imatrix.file, [first, *others])
-        result = results.record(build, results.publish(build, result, publish, uploads) if publish else result)
+        serving = Serving(build, checkpoint, corpus)
+        imatrix = variants.baseline(serving, first)
+        with uploading(build, publish) as uploads:
+            others = variants.others(serving, first, bf16, imatrix, uploads)
+            standing.judge(serving, others)
+            result = results.assemble(build, checkpoint, corpus, imatrix.file, [first, *others])
+            result = results.record(build, results.publish(build, result, publish, uploads) if publish else result)
     if result.exit_status:
         raise ReleaseFailedError(result)
     return result

@@ -16,7 +16,7 @@ from quantship.gate.report import Notes
 from quantship.gate.trial import Baseline, Origin, Trial
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.previous import History
-from quantship.manifest.run import Run
+from quantship.manifest.run import Run, source_entry
 from quantship.profile.profile import EngineName, Profile, profiles_for
 from quantship.source.checkpoint import Checkpoint
 from quantship.tasks import gguf, measure, prepare, results
@@ -36,7 +36,7 @@ class Serving:
         self.baselines: dict[EngineName, dict[tuple[str, ...], Baseline]] = {"llama.cpp": {}, "vllm": {}}
         origin = Origin(checkpoint, build.with_transformers, build.recipe.source.allow_code)
         self.gate = Gate(build.store, build.recipe.gate, origin)
-        self.history = History(build.store.home, checkpoint, corpus.evaluation, build.recipe.gate)
+        self.history = History(build.store.home, checkpoint, corpus.evaluation, build.recipe.gate, build.earlier)
         self._untimed: list[tuple[Outcome, Run, Trial]] | None = None
 
     def lanes_for(self, model: Artifact | None) -> int:
@@ -100,9 +100,11 @@ class Serving:
             run = Run(outcome.name, engine, version, lineup.target, profile)
             outcome.runs.append(run)
             with results.sparing_the_others(run):
+                draft = None
                 if profile.speculative and profile.speculative.draft:
-                    run.draft = prepare.download(build, build.drafts[profile.speculative.draft])
-                trial = lineup.trial(server(profile, run.draft), lambda plain: server(plain, None))
+                    draft = prepare.download(build, build.drafts[profile.speculative.draft])
+                    run.draft = source_entry(draft)
+                trial = lineup.trial(server(profile, draft), lambda plain: server(plain, None))
                 run.target = trial.server.target
                 with trial.server.in_use():
                     if outcome.name == BASELINE and not profile.speculative:

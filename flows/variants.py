@@ -89,7 +89,7 @@ def _baseline_in_llama_cpp(serving: Serving, outcome: Outcome, bf16: Artifact, i
         with results.sparing_the_others(imatrix):
             imatrix.file = gguf.imatrix(build, reference, serving.corpus)
 
-    jobs = [gate, calibrate] if build.request.variants.gguf_types else [gate]
+    jobs = [gate, calibrate] if set(build.request.variants.gguf_types) - build.unbuilt.keys() else [gate]
     # On a CPU the matrix would take twice as long as the gate, with half of the cores idle.
     lanes = serving.lanes_for(reference) if build.llama.uses_gpu else 1
     serving.side_by_side(jobs, lanes, is_moot=lambda: is_gated.is_set() and not serving.baselines["llama.cpp"])
@@ -115,6 +115,8 @@ def others(
 
 def variant(serving: Serving, name: str, first: Outcome, bf16: Artifact | None, imatrix: Imatrix) -> Outcome:
     build = serving.build
+    if name in build.unbuilt:
+        return Outcome(name, error=build.unbuilt[name])
     if name in CHECKPOINT_VARIANTS and build.vllm_failure:
         return Outcome(name, error=build.vllm_failure)
     if name in build.request.variants.gguf_types and imatrix.error:

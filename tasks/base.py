@@ -1,6 +1,8 @@
 """What all tasks share."""
 
+from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from prefect.cache_policies import NO_CACHE
@@ -45,6 +47,10 @@ class Build:
         self.drafts: dict[str, Source] = {}
         self.vllm_failure: QuantshipError | None = None
         """Why vLLM could not be set up, in a release that has GGUFs to make without it."""
+        self.unbuilt: dict[str, QuantshipError] = {}
+        """The variants that another machine was to build, and why it could not."""
+        self.earlier: Sequence[Path] | None = None
+        """On a worker: the manifests of the coordinator's earlier releases."""
         self.tools: dict[str, str] = {}
         """The versions of the toolchains that were asked for."""
 

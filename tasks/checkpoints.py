@@ -15,7 +15,9 @@ from quantship.variant.modelopt.export import Export
 
 @task(task_run_name="quantize {variant}", **OPTIONS)
 def quantize(build: Build, checkpoint: Checkpoint, corpus: Corpus, variant: str) -> Export:
-    return quantization.quantize(build.store, build.modelopt, checkpoint, corpus, build.recipe, variant)
+    return quantization.quantize(
+        build.store, build.modelopt, checkpoint, corpus, build.recipe, variant, build.request.builder
+    )
 
 
 @task(task_run_name="audit {export.variant}", **OPTIONS)

@@ -35,8 +35,8 @@ def check_access(request: Request, owner: str) -> None:
 
 
 @task(**WITH_RETRIES)
-def set_up(request: Request) -> Build:
-    store, recipe = Store(home_folder()), request.recipe
+def set_up(request: Request, store: Store | None = None) -> Build:
+    store, recipe = store or Store(home_folder()), request.recipe
     for manifest in manifests_in(recipe.gate.previous) if isinstance(recipe.gate.previous, Path) else ():
         store.pins.add(manifest.resolve().parent.parent)
     for warning in request.warnings():

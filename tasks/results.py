@@ -18,14 +18,16 @@ from quantship.locations import home_folder
 from quantship.manifest.folders import open_release
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.release import Release
-from quantship.plan.request import Request
+from quantship.plan.request import Wish
 from quantship.publish import assemble as assembly
 from quantship.publish import publish as publishing
 from quantship.publish.assemble import Evidence
 from quantship.publish.uploads import Uploads
+from quantship.service.notices import of_a_release
 from quantship.source.checkpoint import Checkpoint
 from quantship.store.step import StoredFile
 from quantship.tasks.base import OPTIONS, Build
+from quantship.tasks.events import announce
 from quantship.tracking.events import Built, Crashed
 from quantship.tracking.outbox import events_of, tell
 from quantship.unexpected import as_ours
@@ -71,6 +73,7 @@ def record(build: Build, release: Release) -> Release:
     key = re.sub(r"[^a-z0-9]+", "-", f"release {release.manifest.source.name}".lower()).strip("-")
     urls = [shipment.url for shipment in release.shipments if shipment.url]
     create_markdown_artifact(summary(release.manifest, urls), key)
+    announce(of_a_release(release))
     return replace(release, mlflow_run_id=run_id)
 
 
@@ -84,7 +87,7 @@ def sparing_the_others(part: Fallible) -> Iterator[None]:
 
 
 @contextmanager
-def recording_a_crash(request: Request) -> Iterator[None]:
+def recording_a_crash(request: Wish) -> Iterator[None]:
     """For the steps without which there is no variant to report on."""
     try:
         yield

@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import constants
 from hypothesis import settings
 
+from quantship import reaper
 from quantship.locations import toolchains_folder
 from quantship.publish import retry
 from quantship.recipe.model import LlamaCppSettings
@@ -44,15 +45,19 @@ def users_toolchains():
 @pytest.fixture(scope="session", autouse=True)
 def _away_from_the_user(users_toolchains, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_", "HF_TOKEN"))]:
+        for name in [
+            name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_", "HF_TOKEN", "QUANTSHIP_SHARED"))
+        ]:
             patch.delenv(name)
         hub = tmp_path_factory.mktemp("huggingface")
         patch.setenv("HF_HOME", str(hub))
         patch.setattr(constants, "HF_HUB_CACHE", str(hub / "hub"))
         patch.setattr(constants, "HF_TOKEN_PATH", str(hub / "token"))
         patch.setenv("DO_NOT_TRACK", "true")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("QUANTSHIP_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("QUANTSHIP_TOOLCHAINS", str(tmp_path_factory.mktemp("toolchains")))
+        reaper._reaper()  # or a test that counts its child processes would take it for a tool
         yield
 
 

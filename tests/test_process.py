@@ -1,3 +1,4 @@
+import subprocess
 import sys
 import time
 
@@ -7,6 +8,7 @@ import pytest
 from quantship.errors import ToolError
 from quantship.process import COUNTER, Job
 from quantship.progress import Activity
+from tests.support.stack import alive, until
 
 
 @pytest.fixture
@@ -50,3 +52,34 @@ def test_a_tool_is_stopped_with_its_descendants(job):
             time.sleep(0.01)
     _, alive = psutil.wait_procs(descendants, timeout=3)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+OWNER = """
+import sys, time
+from pathlib import Path
+from quantship.process import Job
+from quantship.progress import Activity
+from quantship.reaper import reaped
+folder = Path(sys.argv[1])
+with reaped(["touch", str(folder / "removed")]):
+    with Job(folder, folder / "log", Activity("tool")).start("tool", ["sh", "-c", "trap '' TERM; sleep 600 & wait"]):
+        print(flush=True)
+        time.sleep(600)
+"""
+
+
+def test_no_tool_outlives_a_sigkill_of_its_owner(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", OWNER, tmp_path], stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        family = until(
+            lambda: len(found := psutil.Process(owner.pid).children(recursive=True)) >= 3 and found, pause=0.01
+        )
+        owner.kill()
+    until(lambda: not alive(family), seconds=10, pause=0.05)
+    assert (tmp_path / "removed").exists()
+
+
+def test_a_tool_that_finds_the_disk_full_is_said_to(job):
+    with pytest.raises(ToolError, match=r"The disk is full\. tool failed") as caught:
+        job.run("tool", ["sh", "-c", "echo 'write: No space left on device'; exit 1"])
+    assert "finished steps are kept" in caught.value.next_step

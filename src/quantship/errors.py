@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable
 from enum import IntEnum
 
+MAKE_ROOM = "Free some space and run again; finished steps are kept."
+
 
 class ExitStatus(IntEnum):
     PASSED = 0
@@ -35,6 +37,10 @@ class UnsupportedError(InputError):
     """This model cannot be made into this variant here. A variant that nobody named is skipped for it."""
 
 
+class UnreachableError(InputError):
+    """There is no way to the Hub. For a command that is bad input, and for the service a passing fault."""
+
+
 class ToolError(QuantshipError):
     """A child process failed. `output` holds its last lines, and `next_step` the path of its log."""
 
@@ -46,7 +52,11 @@ class LintError(QuantshipError):
 
 
 class ServiceError(QuantshipError):
-    """The Hub, Prefect or MLflow failed."""
+    """The Hub, Prefect, MLflow, a worker or the shared store failed. Only this kind is ever tried again."""
+
+
+class DamagedError(ServiceError):
+    """A file did not arrive as it was sent. Its sender has to send it again."""
 
 
 class BadArtifactError(Exception):

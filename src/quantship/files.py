@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from quantship import progress
 
 BLOCK_BYTES = 1 << 22
+_FULL_BYTES = 1 << 20
 
 
 def sha256_file(path: Path, on_block: Callable[[int], None] | None = None) -> str:
@@ -46,6 +47,15 @@ def link_or_copy(source: Path, destination: Path) -> None:
         destination.hardlink_to(source)
     except OSError:
         shutil.copyfile(source, destination)
+
+
+def is_disk_full(folder: Path) -> bool:
+    """A file system that gives no size is taken to have room."""
+    try:
+        usage = shutil.disk_usage(folder)
+    except OSError:
+        return False
+    return usage.total > 0 and usage.free < _FULL_BYTES
 
 
 def remove_tree(folder: Path) -> None:

@@ -19,6 +19,10 @@ def toolchains_folder() -> Path:
     return _folder("QUANTSHIP_TOOLCHAINS", platformdirs.user_cache_path("quantship") / "toolchains")
 
 
+def locks_folder() -> Path:
+    return _folder("QUANTSHIP_LOCKS", toolchains_folder() / "devices")
+
+
 def _folder(variable: str, default: Path) -> Path:
     folder = Path(os.environ.get(variable) or default).expanduser().resolve()
     try:

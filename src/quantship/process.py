@@ -14,15 +14,17 @@ from typing import IO
 import psutil
 
 from quantship.crew import stopped_with_the_crew
-from quantship.errors import ToolError
+from quantship.errors import MAKE_ROOM, ToolError
+from quantship.files import is_disk_full
 from quantship.progress import Activity
+from quantship.reaper import reaped
 
 Command = Sequence[object]  # words, paths and numbers
 LOOPBACK = "127.0.0.1"
 
 # Secrets, and settings that would change a tool's result behind the back of the step's key.
 _WITHHELD = re.compile(
-    r"HF_\w*TOKEN|HUGGING_?FACE_(HUB_)?TOKEN|MLFLOW_.*|PREFECT_.*|QUANTSHIP_ENDPOINT_KEY"
+    r"HF_\w*TOKEN|HUGGING_?FACE_(HUB_)?TOKEN|MLFLOW_.*|PREFECT_.*|QUANTSHIP_(ENDPOINT_KEY|SHARED.*)"
     r"|LLAMA_(ARG_.*|API_KEY)|NO_LOCAL_GGUF|PYTHON(PATH|HOME)|MAKEFLAGS|PIP_(USER|TARGET|PREFIX)"
 )
 _FIXED = {
@@ -96,7 +98,7 @@ class Job:
                 )
             except OSError as error:
                 raise self.failure(f"{name} could not be started: {error.strerror}.") from error
-        with child:
+        with child, reaped(child.pid):
             try:
                 with stopped_with_the_crew(child):
                     yield child
@@ -104,7 +106,11 @@ class Job:
                 stop_tree(child)
 
     def failure(self, cause: str) -> ToolError:
-        return ToolError(cause, f"The whole output is in {self.log}", "\n".join(self.last_lines()))
+        output, next_step = "\n".join(self.last_lines()), f"The whole output is in {self.log}"
+        # llama.cpp's tools speak of an iostream error.
+        if is_disk_full(self.folder) or "No space left on device" in output:
+            cause, next_step = f"The disk is full. {cause}", f"{MAKE_ROOM}\n{next_step}"
+        return ToolError(cause, next_step, output)
 
     def last_lines(self, count: int = 12) -> list[str]:
         with self.log.open("ab+") as log:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 logger = logging.getLogger("quantship")
 
@@ -30,17 +31,20 @@ class Activity:
 
 
 class Reporter:
+    def __init__(self, log: "logging.Logger | logging.LoggerAdapter[Any]" = logger) -> None:
+        self._log = log
+
     def started(self, activity: Activity) -> None:
-        logger.info("%s: started%s", activity.title, f" ({activity.reason})" if activity.reason else "")
+        self._log.info("%s: started%s", activity.title, f" ({activity.reason})" if activity.reason else "")
 
     def ended(self, activity: Activity, succeeded: bool) -> None:
-        logger.info("%s: %s after %.0f s", activity.title, "done" if succeeded else "stopped", activity.seconds)
+        self._log.info("%s: %s after %.0f s", activity.title, "done" if succeeded else "stopped", activity.seconds)
 
     def reused(self, title: str) -> None:
-        logger.info("%s: reused", title)
+        self._log.info("%s: reused", title)
 
     def note(self, message: str) -> None:
-        logger.warning("%s", message)
+        self._log.warning("%s", message)
 
 
 _reporter: ContextVar[Reporter | None] = ContextVar("reporter", default=None)

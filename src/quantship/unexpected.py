@@ -5,7 +5,7 @@ import tempfile
 import traceback
 from contextlib import suppress
 
-from quantship.errors import QuantshipError
+from quantship.errors import MAKE_ROOM, QuantshipError
 from quantship.locations import home_folder
 
 
@@ -13,7 +13,7 @@ def as_ours(error: Exception) -> QuantshipError:
     if isinstance(error, QuantshipError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return QuantshipError("The disk is full.", "Free some space and run again; finished steps are kept.")
+        return QuantshipError("The disk is full.", MAKE_ROOM)
     next_step = "Finished steps are kept. If the cause is not on this machine, please report it."
     with suppress(OSError, QuantshipError):
         logs = home_folder() / "logs"

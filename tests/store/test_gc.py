@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -6,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from quantship.check.check import check_artifact, make_checker
 from quantship.files import locked
+from quantship.gate.report import report_of
 from quantship.manifest.released import find_released
 from quantship.store.collect import collect
 from quantship.store.references import beyond_the_latest, find_releases
@@ -177,3 +180,22 @@ def test_keep_counts_the_models_of_two_owners_apart(workshop, hub):
     releases = [workshop.release("Q4_K_M", source=source) for source in ("org/m", "other/m")]
     assert list(beyond_the_latest(find_releases(workshop.home), 1)) == []
     assert len({release.folder.parent.parent for release in releases}) == 1
+
+
+def test_keeping_one_models_latest_releases_leaves_all_else_alone(workshop):
+    first, second = (workshop.release("Q4_K_M", seed=seed) for seed in (1, 2))
+    workshop.hub.push("org/other", checkpoint_files())
+    others = [workshop.release("Q4_K_M", source="org/other", seed=seed).folder for seed in (1, 2)]
+    unfinished = orphan(workshop.home)
+    gc.collect()  # the stores let go of their pins
+    assert [freed.path for freed in collect(workshop.home, keep=1, model="m").freed] == [first.folder.parent]
+    assert all(path.exists() for path in (second.folder, unfinished, *others))
+
+
+def test_a_release_is_kept_while_one_of_its_files_is_checked(workshop, monkeypatch):
+    first, _ = (workshop.release("Q4_K_M", seed=seed) for seed in (1, 2))
+    gc.collect()
+    checker, notes = make_checker(None, "default", "static", (), None), []
+    monkeypatch.setattr(checker, "gguf", lambda _: notes.extend(collect(workshop.home, keep=1).notes) or report_of([]))
+    check_artifact(checker, first.paths["Q4_K_M"])
+    assert f"{first.folder.parent} is kept: a running command uses it." in notes

@@ -6,6 +6,7 @@ import json
 import re
 import threading
 from collections import Counter, defaultdict
+from datetime import UTC, datetime
 from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -16,27 +17,32 @@ TOKEN, READ_TOKEN = "hf_writes_0123456789", "hf_reads_0123456789"
 DROP, LAND_AND_DROP, LAND_AND_STALL = "drop", "land and drop", "land and stall"
 _LARGE = (".safetensors", ".bin", ".parquet", ".gguf", ".png")
 _ROUTE = re.compile(r"(?:/api)?(?:/models|/datasets)?/([^/]+/[^/]+?)(?:\.git)?(?:/([\w-]+)(?:/([^/]+)(?:/(.+))?)?)?")
-_OTHER_ROUTES = {"/api/repos/create": "create", "/api/validate-yaml": "validate"}
+_OTHER_ROUTES = {"/api/repos/create": "create", "/api/validate-yaml": "validate", "/api/models": "models"}
 
 
 class FakeHub(ThreadingHTTPServer):
+    request_queue_size = 64
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}
         self.heads = {}
+        self.modified = {}
         self.history = defaultdict(list)  # the titles of the commits on main
         self.refs = defaultdict(dict)  # tags and pull requests
         self.pull_requests = defaultdict(list)
         self.blobs = {}
         self.downloads = []
         self.uploads = []
+        self.requests = Counter()  # by route
         self.corrupt = Counter()  # how many more times to send a file with wrong bytes
         self.gated = set()
         self.private = set()
         self.ignored = set()
         self.owners = {"acme"}
         self.status = None
+        self.latency_s = 0
         # By route, for its next requests: a status, one of the words above, a function to call first, or None.
         self.faults = defaultdict(list)
         self.closing = threading.Event()
@@ -57,6 +63,7 @@ class FakeHub(ThreadingHTTPServer):
     def push(self, repo, files, title="push"):
         self.heads[repo] = self.keep(repo, files)
         self.history[repo].append(title)
+        self.modified[repo] = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         return self.heads[repo]
 
     def keep(self, repo, files):
@@ -95,6 +102,8 @@ class _Handler(BaseHTTPRequestHandler):
         match = _ROUTE.fullmatch(url.path)
         self.repo, route, self.revision, self.name = (p and unquote(p) for p in match.groups()) if match else [None] * 4
         route = _OTHER_ROUTES.get(url.path) or {None: "revision", "info": "batch"}.get(route, route)
+        hub.requests[route] += 1
+        hub.closing.wait(hub.latency_s)
         fault = hub.status or (hub.faults[route].pop(0) if hub.faults[route] else None)
         if isinstance(fault, int):
             return self.reply(fault, b"<html>An error page</html>", {"Retry-After": 0})
@@ -147,6 +156,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def on_revision(self):
         return {"id": self.repo, "sha": self.commit_at(self.revision), "private": self.repo in self.server.private}
+
+    def on_models(self):
+        hub, owner = self.server, self.query["author"][0]
+        own = (repo for repo in hub.heads if repo.partition("/")[0] == owner)
+        tags = [f"\n- {tag}\n".encode() for tag in self.query.get("filter", ())]
+        tagged = (repo for repo in own if all(tag in hub.files(repo).get("README.md", b"") for tag in tags))
+        return [{"id": repo, "sha": hub.heads[repo], "lastModified": hub.modified.get(repo)} for repo in tagged]
 
     def on_commits(self):
         fixed = {"id": "0" * 40, "authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}

@@ -61,7 +61,10 @@ class Workshop:
     hub: FakeHub
     bytes_per_bit: float = 600_000
 
-    def release(self, *names, failing=None, source="org/m", target="cpu", seed=0, parts=1, text=LOOP, **recipe):
+    def release(self, *names, **options):
+        return assemble(*self.measure(*names, **options))
+
+    def measure(self, *names, failing=None, source="org/m", target="cpu", seed=0, parts=1, text=LOOP, **recipe):
         """`failing` gives, by variant, the check that rejects it. Another `seed` gives other bytes."""
         path = self.scratch / "recipe.yaml"
         path.write_text(yaml.safe_dump({"variants": list(names), **recipe}))
@@ -73,7 +76,7 @@ class Workshop:
         imatrix = self._stored("imatrix.gguf", b"sums %d" % seed)
         corpus = Corpus(Text("built-in", imatrix, 32, 512), Text("built-in", self._stored("text", b"text"), 2, 512))
         evidence = Evidence(request, obtain(store, request.source), corpus, imatrix, {"llama.cpp": "f5e6915c2" * 4})
-        return assemble(store, evidence, outcomes)
+        return store, evidence, outcomes
 
     def _stored(self, name, data):
         path = self.scratch / "store" / f"{hash(data):x}" / name

@@ -65,13 +65,24 @@ class Session:
     prefect_url: str = ""
     """A server spares each release the start of the embedded one."""
 
-    def run(self, *arguments, env=None):
+    def environment(self, env=None):
         prefect = {"PREFECT_API_URL": self.prefect_url, "PREFECT_HOME": str(self.home / "prefect-client")}
-        environment = {**os.environ, "QUANTSHIP_HOME": str(self.home), **(prefect if self.prefect_url else {})}
-        environment |= env or {}
+        return {**os.environ, "QUANTSHIP_HOME": str(self.home), **(prefect if self.prefect_url else {}), **(env or {})}
+
+    @contextmanager
+    def started(self, *arguments, env=None):
         command = [sys.executable, "-m", "quantship", *map(str, arguments)]
-        done = subprocess.run(command, env=environment, cwd=self.home, capture_output=True, text=True, timeout=3000)
-        return Result(done.returncode, done.stdout, done.stderr)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=self.environment(env), cwd=self.home, **pipes) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    def run(self, *arguments, env=None):
+        with self.started(*arguments, env=env) as process:
+            output = process.communicate(timeout=3000)
+        return Result(process.returncode, *output)
 
     def recipe_file(self, recipe):
         path = self.home / "recipe.yaml"

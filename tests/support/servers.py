@@ -1,21 +1,48 @@
-"""Real servers of MLflow and Prefect, on loopback ports."""
+"""Real servers of MLflow, Prefect and S3, on loopback ports."""
 
 import os
+import secrets
+import shutil
+import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
+import pytest
 
 from quantship.engine.launch import private_address
-from quantship.process import stop_tree
+from quantship.process import LOOPBACK, stop_tree
 
 
 def mlflow_server(folder):
     store = ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--artifacts-destination", f"{folder}/artifacts"]
     env = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     return _server(folder, ["mlflow", "server", *store, "--workers", "1"], env, "")
+
+
+@contextmanager
+def s3_server(folder):
+    """Yields the variables that lead to it."""
+    if not (weed := shutil.which("weed")):
+        pytest.skip("SeaweedFS is not installed: micromamba install -c conda-forge seaweedfs")
+    with ExitStack() as sockets:
+        parts = [
+            f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer", "admin") for kind in ("", ".grpc")
+        ]
+        ports = {part: sockets.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for part in parts}
+    quiet = ["-master.telemetry=false", "-admin.ui=false", "-webdav=false", "-s3.port.iceberg=0"]
+    command = [weed, "mini", f"-dir={folder}", f"-ip={LOOPBACK}", f"-ip.bind={LOOPBACK}", *quiet]
+    command += [f"-{part}={port}" for part, port in ports.items()]
+    url, secret = f"http://{LOOPBACK}:{ports['s3.port']}", secrets.token_hex(16)
+    with _running(folder, command, {"AWS_ACCESS_KEY_ID": "tests", "AWS_SECRET_ACCESS_KEY": secret}, f"{url}/healthz"):
+        yield {
+            "QUANTSHIP_SHARED": "s3://releases/shared",
+            "QUANTSHIP_SHARED_ENDPOINT": url,
+            "QUANTSHIP_SHARED_KEY": "tests",
+            "QUANTSHIP_SHARED_SECRET": secret,
+        }
 
 
 def prefect_server(folder):
@@ -27,15 +54,21 @@ def prefect_server(folder):
 def _server(folder, arguments, env, route):
     address = private_address()
     command = [sys.executable, "-m", *arguments, "--host", address.host, "--port", str(address.port)]
+    with _running(folder, command, env, f"{address.url}{route}/health"):
+        yield address.url + route
+
+
+@contextmanager
+def _running(folder, command, env, health):
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(command, env=os.environ | env, cwd=folder, stdout=log, stderr=log)
     try:
         while server.poll() is None:
             with suppress(httpx.TransportError):
-                httpx.get(f"{address.url}{route}/health", trust_env=False)
+                httpx.get(health, trust_env=False)
                 break
             time.sleep(0.2)
         assert server.poll() is None, (folder / "log").read_text()
-        yield address.url + route
+        yield
     finally:
         stop_tree(server)

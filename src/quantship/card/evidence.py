@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from quantship.card.table import ordered
 from quantship.gate.report import errors_in
 from quantship.manifest.model import Manifest, Provenance, VariantEntry
+from quantship.target.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,22 @@ def not_checked(manifest: Manifest) -> Iterator[Remark]:
 
 
 def made_with(made: Provenance) -> Iterator[Remark]:
-    machine, texts = made.machine, {"Calibration": made.calibration, "Evaluation": made.evaluation}
+    texts = {"Calibration": made.calibration, "Evaluation": made.evaluation}
     versions = (f"{name} {version}" for name, version in made.tools.items() if not name.endswith("sha256"))
     yield Remark("Tools", "; ".join(versions) or "unknown")
     yield from (Remark(purpose, f"{text.origin}, {text.tokens:,} tokens") for purpose, text in texts.items() if text)
     yield Remark("Gate", f"{made.recipe.get('gate', {}).get('depth', 'quick')} depth")
+    yield Remark("Machine", _described(made.machine))
+
+
+def other_machines(manifest: Manifest) -> Iterator[Remark]:
+    machines = {run.target: run.machine for entry in manifest.variants for run in entry.runs if run.machine}
+    return (Remark(f"Machine for {target}", _described(machine)) for target, machine in machines.items())
+
+
+def _described(machine: Machine) -> str:
     gpus = "".join(f", {gpu.name}" for gpu in machine.gpus)
-    yield Remark("Machine", f"{machine.cpu}, {machine.cores} core{'s' * (machine.cores != 1)}{gpus}")
+    return f"{machine.cpu}, {machine.cores} core{'s' * (machine.cores != 1)}{gpus}"
 
 
 def _errors(entry: VariantEntry) -> str:

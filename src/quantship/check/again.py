@@ -10,15 +10,23 @@ from quantship.check.checker import Checker
 from quantship.corpus.text import BUILT_IN
 from quantship.errors import InputError
 from quantship.gate.report import Finding
+from quantship.manifest.folders import Folder
 from quantship.manifest.model import Manifest, Provenance, VariantEntry
 from quantship.plan.request import with_canonical_limits
+from quantship.publish.remote import Remote
 from quantship.recipe.gate import Depth
 from quantship.recipe.model import Recipe
+from quantship.source.checkpoint import download
 from quantship.source.source import resolve_source
 from quantship.store.store import Store
 
 # Anyone can write a manifest, so it gives figures only: no command, fork, flag or file.
 _GATE_KEYS = ("depth", "answer_tokens", "reasoning_tokens", "seed", "reference", "transformers")
+
+
+def fetch_released(store: Store, remote: Remote, manifest: Manifest) -> Folder:
+    names = [file.path for entry in manifest.released for file in entry.files]
+    return Folder(download(store, remote.repo, names, remote.repo.id.partition("/")[2]).folder, manifest)
 
 
 def gate_again(

@@ -40,6 +40,7 @@ def make_checker(
 
 def check_artifact(checker: Checker, path: Path) -> Result:
     path, home = path.expanduser().absolute(), checker.store.home
+    checker.store.pins.add_release_of(path)
     try:
         found = (
             open_export(home, path)

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from quantship.cli import management, sizing, timing
+from quantship.cli import management, service, sizing, timing
 from quantship.cli.common import AsJson, Depth, errors_rendered
 
 app = typer.Typer(
@@ -179,6 +179,7 @@ def doctor(as_json: AsJson = False) -> None:
 app.add_typer(timing.commands)
 app.add_typer(sizing.commands)
 app.add_typer(management.commands)
+app.add_typer(service.commands)
 
 
 def main() -> None:

@@ -62,6 +62,7 @@ class Prefect:
                 filename=self._log, format="%(asctime)s %(levelname)s %(name)s: %(message)s", force=True
             )
             logging.captureWarnings(True)
+            logging.raiseExceptions = False  # a full disk has its own message
             if failure := self._health():
                 raise self._unreachable(failure) from failure
 

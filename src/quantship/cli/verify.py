@@ -8,15 +8,12 @@ from quantship.cli.terminal import make_console, print_finding, showing_progress
 from quantship.errors import ExitStatus, InputError
 from quantship.gate.report import Finding, errors_in
 from quantship.locations import home_folder
-from quantship.manifest.folders import Folder
-from quantship.manifest.model import Manifest
 from quantship.publish.found import find, manifest_of
 from quantship.publish.remote import Remote
 from quantship.publish.retry import retrying
 from quantship.publish.verify import verify_folder, verify_remote
 from quantship.recipe.gate import Depth
 from quantship.recipe.load import load_recipe
-from quantship.source.checkpoint import download
 from quantship.store.store import Store
 
 
@@ -34,12 +31,13 @@ def run(
             count = len(manifest.files)
         else:
             for folder in found:
+                store.pins.add_release_of(folder.path)
                 findings += _placed(verify_folder(folder.path, folder.manifest), folder.path, len(found) > 1)
             count = sum(len(folder.manifest.files) for folder in found)
         if deep and not errors_in(findings):
-            from quantship.check.again import gate_again
+            from quantship.check.again import fetch_released, gate_again
 
-            for folder in [_fetch(store, found, manifest)] if isinstance(found, Remote) else found:
+            for folder in [fetch_released(store, found, manifest)] if isinstance(found, Remote) else found:
                 findings += gate_again(store, folder.path, folder.manifest, source, own, depth)
     console, verdict = make_console(stderr=as_json), "fail" if errors_in(findings) else "pass"
     for finding in findings:
@@ -61,8 +59,3 @@ def run(
 def _placed(findings: list[Finding], folder: Path, is_one_of_several: bool) -> Iterator[Finding]:
     prefix = f"In {folder.name}: " if is_one_of_several else ""
     return (finding.model_copy(update={"message": prefix + finding.message}) for finding in findings)
-
-
-def _fetch(store: Store, remote: Remote, manifest: Manifest) -> Folder:
-    names = [file.path for entry in manifest.released for file in entry.files]
-    return Folder(download(store, remote.repo, names, remote.repo.id.partition("/")[2]).folder, manifest)

@@ -78,6 +78,8 @@ class RunEntry(Frozen):
     transcripts: str | None = None
     release: str | None = None
     """In a published manifest: the release that measured it."""
+    machine: Machine | None = Field(default=None, exclude_if=lambda machine: machine is None)
+    """Where that is another than the one that built the files."""
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -225,6 +227,9 @@ class Manifest(Frozen):
 
     def provenance(self, release: str | None) -> Provenance:
         return self.earlier.get(release or "") or Provenance.of(self)
+
+    def machine_of(self, run: RunEntry) -> Machine:
+        return run.machine or self.provenance(run.release).machine
 
     def as_bytes(self) -> bytes:
         return f"{self.model_dump_json(indent=2)}\n".encode()

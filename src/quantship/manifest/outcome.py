@@ -1,6 +1,7 @@
 """How far one variant got, and its entry in the manifest."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 from pydantic import JsonValue
 
 from quantship.errors import BadArtifactError, QuantshipError, UnsupportedError
-from quantship.fit.footprint import footprint_of
+from quantship.fit.footprint import Footprint, footprint_of
+from quantship.frozen import Frozen
 from quantship.gate import coverage
 from quantship.gate.report import Blame, Finding, GateReport, NotRun, errors_in, first_stage
 from quantship.gate.required import NOT_SCORED, unmet_checks, unmet_targets
+from quantship.manifest.failure import Failure
 from quantship.manifest.model import Clearance, FileEntry, KnownIssue, RunEntry, VariantEntry
 from quantship.manifest.run import NOT_REACHED, NOT_TIMED, Run
 from quantship.profile.profile import EngineName
@@ -36,6 +39,18 @@ _ENGINES_DISAGREE = Finding(
 )
 
 
+class FileFacts(Frozen):
+    """What a variant's entry says of its files."""
+
+    size_bytes: int | None = None
+    files: tuple[FileEntry, ...] = ()
+    footprint: Footprint | None = None
+    parameters: int | None = None
+    bits_per_weight: float | None = None
+    layer_bits_per_weight: float | None = None
+    type_shares: dict[str, float] | None = None
+
+
 @dataclass
 class Outcome:
     """Filled in as the steps finish, so that a crash keeps what came before it."""
@@ -47,8 +62,10 @@ class Outcome:
     """Of the files alone, whatever serves them."""
     not_run: list[NotRun] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
-    error: QuantshipError | None = None
+    error: Failure | None = None
     not_built_because: str | None = None
+    facts: FileFacts | None = None
+    """Of files that were read on another machine."""
 
     @property
     def failure(self) -> QuantshipError | None:
@@ -60,7 +77,7 @@ class Outcome:
 
     @property
     def passed(self) -> bool:
-        return bool(self.runs) and not self.is_rejected and not self.failure
+        return bool(self.runs) and not (self.is_rejected or self.failure or self.not_built_because)
 
     @property
     def files(self) -> Mapping[str, StoredFile]:
@@ -114,7 +131,7 @@ class Outcome:
 
     def entry(self, folder: str, is_wanted: bool, recipe: Recipe, machine: Machine) -> VariantEntry:
         runs = tuple(run.entry() for run in self.runs)
-        facts = self._file_facts()
+        facts = dict(self.file_facts())
         notes = [*self.findings, *self.not_run, *_notes_of(runs)]
         if cause := (self.error.cause if self.error else self.not_built_because):
             notes.append(Finding(check="build", severity="error", message=cause))
@@ -151,6 +168,18 @@ class Outcome:
             **facts,
         )
 
+    def file_facts(self) -> FileFacts:
+        if self.facts or not (artifact := self.artifact):
+            return self.facts or FileFacts()
+        files = [FileEntry(path=path, size_bytes=f.size_bytes, sha256=f.sha256) for path, f in self.files.items()]
+        facts: dict[str, Any] = {"size_bytes": artifact.size_bytes, "files": files}
+        with suppress(BadArtifactError):  # the gate has reported it
+            contents = read_export_contents(artifact) if isinstance(artifact, Export) else read_contents(artifact)
+            facts["footprint"] = None if isinstance(artifact, Export) else footprint_of(artifact)
+            names = ("parameters", "bits_per_weight", "layer_bits_per_weight", "type_shares")
+            facts |= {name: getattr(contents, name) for name in names}
+        return FileFacts(**facts)
+
     @property
     def _required(self) -> list[Run]:
         return [run for run in self.runs if run.profile.required]
@@ -178,25 +207,15 @@ class Outcome:
         if not run:
             notes += coverage.without_vllm(contents.scheme, contents.kv_cache, recipe.vllm.waiver)
         elif contents.scheme == "W4A4" and run.report and recipe.gate.depth != "static":
-            is_verified = coverage.ran_native_fp4(machine, run.report.kernels)
+            in_vllm = (
+                (each.machine or machine, each.report) for each in self.runs if each.engine == "vllm" and each.passed
+            )
+            is_verified = any(report and coverage.ran_native_fp4(where, report.kernels) for where, report in in_vllm)
             notes += () if is_verified else coverage.without_native_fp4(run.report.kernels)
         return {
             "w4a4_verified": is_verified if contents.scheme == "W4A4" else None,
             "waiver": None if run else recipe.vllm.waiver,
         }
-
-    def _file_facts(self) -> dict[str, Any]:
-        if not (artifact := self.artifact):
-            return {}
-        files = [FileEntry(path=path, size_bytes=f.size_bytes, sha256=f.sha256) for path, f in self.files.items()]
-        facts: dict[str, Any] = {"size_bytes": artifact.size_bytes, "files": files}
-        try:
-            contents = read_export_contents(artifact) if isinstance(artifact, Export) else read_contents(artifact)
-            facts["footprint"] = None if isinstance(artifact, Export) else footprint_of(artifact)
-        except BadArtifactError:
-            return facts  # the gate has reported it
-        names = ("parameters", "bits_per_weight", "layer_bits_per_weight", "type_shares")
-        return facts | {name: getattr(contents, name) for name in names}
 
 
 def _notes_of(runs: tuple[RunEntry, ...]) -> Iterator[Finding | NotRun]:
@@ -205,7 +224,8 @@ def _notes_of(runs: tuple[RunEntry, ...]) -> Iterator[Finding | NotRun]:
     yield from runs[0].not_run if runs else (*NOT_REACHED.not_run, NOT_TIMED)
     for run in runs[1:]:
         for finding in (finding for finding in run.findings if finding not in runs[0].findings):
-            message = f"In {run.engine} with the profile {run.profile.name}: {finding.message}"
+            where = "" if run.target == runs[0].target else f" on {run.target}"
+            message = f"In {run.engine}{where} with the profile {run.profile.name}: {finding.message}"
             if run.profile.required:
                 yield finding.model_copy(update={"message": message})
             elif finding.check != "blame":

@@ -1,6 +1,6 @@
 """Finds the previous release of a model, and takes from it what can be compared with this one."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +37,12 @@ def manifests_in(folder: Path) -> list[Path]:
     return found
 
 
+def latest_first(home: Path, model: str) -> list[Path]:
+    """The manifests of a model's releases in a home."""
+    paths = (home / "releases" / model).glob(f"*/*/{MANIFEST_NAME}")
+    return sorted(paths, key=lambda path: path.stat().st_mtime_ns, reverse=True)
+
+
 @dataclass(frozen=True)
 class History:
     """Releases of the very same bytes are passed over, so that a rerun is not held against itself."""
@@ -45,6 +51,8 @@ class History:
     checkpoint: Checkpoint
     text: Text
     settings: GateSettings
+    earlier: Sequence[Path] | None = None
+    """Manifests, the latest first, in the place of the home's."""
 
     def of_the_source(self, engine: str, profile: str) -> Earlier | None:
         weights = {self.checkpoint.sha256[name] for name in self.checkpoint.source.weights}
@@ -60,7 +68,7 @@ class History:
         for folder, manifest in self._releases():
             entries = (entry for entry in manifest.variants if entry.name == run.variant and entry.verdict == "pass")
             for other in (other for entry in entries for other in entry.runs if other.key == key):
-                theirs = manifest.provenance(other.release).machine
+                theirs = manifest.machine_of(other)
                 is_alike = theirs.gpus[:1] == machine.gpus[:1] and (
                     run.target not in (CPU, APPLE_SILICON) or (theirs.cpu, theirs.cores) == (machine.cpu, machine.cores)
                 )
@@ -91,8 +99,7 @@ class History:
             yield from ((path.parent, read_manifest(path)) for path in manifests_in(previous))
         if previous != "auto":
             return
-        paths = (self.home / "releases" / own.name).glob(f"*/*/{MANIFEST_NAME}")
-        for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns, reverse=True):
+        for path in latest_first(self.home, own.name) if self.earlier is None else self.earlier:
             with suppress(InputError):  # one that a later quantship wrote
                 manifest = read_manifest(path)
                 is_a_namesake = own.repo and manifest.source.repo and own.repo != manifest.source.repo

@@ -28,7 +28,7 @@ class Released:
     def verified(self, home: Path) -> Artifact | Export:
         """`gc --keep` spares the release for as long as this object lives."""
         self._pins.append(pins := Pins(home))
-        pins.add(self.folder.resolve().parent)
+        pins.add_release_of(self.folder)
         require_here(self.folder, (file.path for file in self.entry.files))
         model, name = self.manifest.source.name, self.entry.name
         files = self._verified_files(home, self.entry.files)

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from quantship.benchmark.speed import Speed
 from quantship.engine.server import run_label
-from quantship.errors import QuantshipError
 from quantship.gate.report import Finding, GateReport, NotRun, first_stage
+from quantship.manifest.failure import Failure
 from quantship.manifest.model import FileEntry, RunEntry, SourceEntry
 from quantship.profile.profile import EngineName, Profile
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.hub import HubRepo
 from quantship.target.catalog import CPU
+from quantship.target.machine import Machine
 
 NOT_REACHED = GateReport(findings=(), not_run=(NotRun(check="gate", reason="It was not reached."),))
 NOT_TIMED = NotRun(check="benchmark", reason="Only a file that has answered and passed is timed.")
@@ -25,10 +26,12 @@ class Run:
     engine_version: str
     target: str
     profile: Profile
-    draft: Checkpoint | None = None
+    draft: SourceEntry | None = None
     report: GateReport | None = None
     speed: Speed | None = None
-    error: QuantshipError | None = None
+    error: Failure | None = None
+    machine: Machine | None = None
+    """Where that is another than the one that built the files."""
 
     @property
     def passed(self) -> bool:
@@ -54,7 +57,7 @@ class Run:
             target=self.target,
             profile=self.profile.public(),
             names_local_files=self.profile.public() != self.profile,
-            draft=source_entry(self.draft) if self.draft else None,
+            draft=self.draft,
             verdict="pass" if self.passed else "fail",
             status="passed" if self.passed else "error" if self.error else "rejected",
             blame=first_stage(report.findings),
@@ -67,6 +70,7 @@ class Run:
             limits=report.limits,
             speed=self.speed,
             transcripts=self.transcripts,
+            machine=self.machine,
         )
 
 

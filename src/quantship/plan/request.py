@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from quantship.benchmark.sweep import require_context
+from quantship.engine.llama_flags import places_the_model
 from quantship.errors import InputError, QuantshipError
 from quantship.gate.behaviour.probes import chosen_probes
 from quantship.gate.lineup import Scope, select_profiles
@@ -14,12 +15,13 @@ from quantship.manifest.model import Skipped
 from quantship.manifest.previous import manifests_in
 from quantship.manifest.released import read_manifest
 from quantship.plan.engines import Engines, choose_engines
+from quantship.profile.profile import profiles_for
 from quantship.recipe.gate import Depth, GateSettings
 from quantship.recipe.load import DEFAULT_RECIPE, load_recipe
 from quantship.recipe.model import DATASET_PREFIX, Recipe
 from quantship.source.source import Source, resolve_source
 from quantship.source.tensors import read_shapes
-from quantship.target.machine import this_machine
+from quantship.target.machine import Machine, this_machine
 from quantship.toolchains.llama_cpp_source import require_checkout
 from quantship.variant.gguf.types import obstacle, pinned_types
 from quantship.variant.modelopt.obstacles import obstacle as modelopt_obstacle
@@ -57,11 +59,34 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Request:
+class Wish:
+    """What is asked for, whichever machine is to do it."""
+
     source: Source
     recipe: Recipe
     variants: Selection
+
+    def spans_gpus(self, target: str) -> bool:
+        """Whether a profile's flags say how to spread a model over GPUs."""
+        serve, names = self.recipe.serve, (BASELINE, *self.variants.names)
+        in_vllm = (max(p.parallel_sizes()) > 1 for name in names for p in profiles_for(serve.vllm, name, target))
+        in_llama_cpp = (places_the_model(p) for name in names for p in profiles_for(serve.llama_cpp, name, target))
+        return any(in_vllm) or any(in_llama_cpp)
+
+    def on_this_machine(self, builder: Machine | None = None) -> "Request":
+        """`builder` is the machine that has made the files, where that is another."""
+        source, recipe, builder = self.source, self.recipe, builder or this_machine()
+        exports = (name for name in self.variants.names if name in MODELOPT_VARIANTS)
+        variants = self.variants.without({name: modelopt_obstacle(name, source, recipe, builder) for name in exports})
+        return Request(
+            source, recipe, variants, choose_engines(recipe, variants.names, source, this_machine()), builder
+        )
+
+
+@dataclass(frozen=True)
+class Request(Wish):
     engines: Engines
+    builder: Machine
 
     def scope(self, variant: str) -> Scope:
         """Which of its profiles a variant is served with. A baseline that is not released is only a yardstick."""
@@ -71,7 +96,7 @@ class Request:
 
     def warnings(self) -> list[str]:
         exports = (name for name in self.variants.names if name in MODELOPT_VARIANTS)
-        notes = (note for name in exports for note in modelopt_warnings(name, self.source, self.recipe, this_machine()))
+        notes = (note for name in exports for note in modelopt_warnings(name, self.source, self.recipe, self.builder))
         absent = [target for target in self.recipe.gate.required_targets if target != self.engines.target]
         unmet = [f"No variant can pass here: the recipe requires {', '.join(absent)}."] if absent else []
         return [*dict.fromkeys(notes), *unmet]
@@ -98,6 +123,12 @@ def make_request(
     depth: Depth | None = None,
     low_disk: bool = False,
 ) -> Request:
+    return read_wish(source, recipe, quants, calibration, depth, low_disk).on_this_machine()
+
+
+def read_wish(
+    source: str, recipe: str, quants: Sequence[str] | None, calibration: str | None, depth: Depth | None, low_disk: bool
+) -> Wish:
     settings = _with_options(load_recipe(recipe), quants, calibration, low_disk)
     are_defaults = not quants and (recipe == DEFAULT_RECIPE or not settings.variants)
     names = tuple(dict.fromkeys(map(canonical_name, settings.variants or load_recipe().variants or ())))
@@ -114,13 +145,11 @@ def make_request(
             f"Leave {BASELINE} out of the variants, or make it the reference.",
         )
     _require_a_use_for_the_text(settings, names)
-    resolved, machine = resolve_source(source, settings.source), this_machine()
+    resolved = resolve_source(source, settings.source)
     require_context(settings.benchmark, resolved.context_tokens, is_headline_fixed=False)
     if resolved.is_local:
         read_shapes(resolved)  # refuses a truncated file
-    exports = (name for name in selection.names if name in MODELOPT_VARIANTS)
-    selection = selection.without({name: modelopt_obstacle(name, resolved, settings, machine) for name in exports})
-    return Request(resolved, settings, selection, choose_engines(settings, selection.names, resolved, machine))
+    return Wish(resolved, settings, selection)
 
 
 def require_a_destination(request: Request, owner: str | None) -> None:

@@ -27,7 +27,6 @@ from quantship.source.checkpoint import Checkpoint
 from quantship.source.selection import LICENCE_PATTERNS, matching
 from quantship.store.step import StoredFile
 from quantship.store.store import Store
-from quantship.target.machine import this_machine
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.gguf.imatrix import IMATRIX_NAME
 from quantship.variant.modelopt.export import Export
@@ -118,7 +117,7 @@ def assemble(store: Store, evidence: Evidence, outcomes: Sequence[Outcome]) -> R
     names[BASELINE] = first = next(iter(folders))
 
     def entry_of(outcome: Outcome, folder: str, is_wanted: bool) -> VariantEntry:
-        return scrub(outcome.entry(folder, is_wanted, request.recipe, this_machine()))
+        return scrub(outcome.entry(folder, is_wanted, request.recipe, request.builder))
 
     for name, folder in folders.items():
         is_gguf = name == _folder_name(model, BASELINE)
@@ -140,7 +139,7 @@ def assemble(store: Store, evidence: Evidence, outcomes: Sequence[Outcome]) -> R
     page = report(store.home, manifest, said)
     store.pins.add(parent)
     written = [folder.write(store.home, name, release, page) for name, folder in folders.items()]
-    steps = (f"{step.kind}/{step.folder_name}" for step in store.steps())
+    steps = (step.key for step in store.steps())
     add_to_local(store.home, parent, steps, [file for name, own in folders.items() for file in own.offloaded(name)])
     offloaded = {outcome.name: file.repo for outcome in outcomes for file in stand_ins(outcome.files).values()}
     paths = {
@@ -178,7 +177,8 @@ def _manifest(evidence: Evidence, entries: Sequence[VariantEntry], folder: _Fold
     request, corpus = evidence.request, evidence.corpus
     imatrix = evidence.imatrix if any(uses_imatrix(entry.name) for entry in entries) else None
     # The engines can differ: without nvcc, llama.cpp runs on the CPU of a machine that has GPUs.
-    own = [run.target for entry in reversed(folder.entries) for run in entry.runs] or [request.engines.target]
+    runs = (run for entry in reversed(folder.entries) for run in entry.runs)
+    own = [run.target for run in runs if not run.machine] or [request.engines.target]
     measured = {run.target for entry in entries for run in entry.runs}
     others = (target for target in request.recipe.targets if target not in measured)
     return Manifest(
@@ -189,7 +189,7 @@ def _manifest(evidence: Evidence, entries: Sequence[VariantEntry], folder: _Fold
         tools=dict(evidence.tools),
         target=own[0],
         targets_not_measured=tuple(others),
-        machine=this_machine(),
+        machine=request.builder,
         calibration=_text_entry(corpus.calibration) if corpus.calibration else None,
         evaluation=_text_entry(corpus.evaluation),
         variants=tuple(entries),

@@ -22,7 +22,7 @@ def publish(
 ) -> Iterator[Shipment]:
     """Each repo is given as it is done, so that a failure of the next loses nothing."""
     with closing(Pins(home)) as pins:
-        pins.add(folders[0].path.resolve().parent)
+        pins.add_release_of(folders[0].path)
         yield from _publish(home, folders, owner, reinstate, uploads)
 
 

@@ -18,7 +18,7 @@ def serve_recipe(manifest: Manifest, export: Export, entry: VariantEntry, recipe
     contents, runs = read_export_contents(export), [run for run in entry.runs if run.engine == "vllm"]
 
     def is_whole(run: RunEntry) -> bool:
-        return contents.scheme != "W4A4" or ran_native_fp4(manifest.provenance(run.release).machine, run.kernels)
+        return contents.scheme != "W4A4" or ran_native_fp4(manifest.machine_of(run), run.kernels)
 
     def has_todays_flags(run: RunEntry) -> bool:
         return run.profile in (each.public() for each in profiles_for(recipe.serve.vllm, entry.name, run.target))

@@ -82,8 +82,12 @@ def describe_problems(error: ValidationError, model: type[BaseModel], document: 
     return list(dict.fromkeys(_describe(details, model, document) for details in error.errors()))
 
 
+def built_in_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.yaml"))}
+
+
 def _find(name_or_file: str) -> Path:
-    built_in = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.yaml"))}
+    built_in = built_in_recipes()
     if name_or_file in built_in:
         return built_in[name_or_file]
     path = Path(name_or_file).expanduser().absolute()
@@ -153,7 +157,8 @@ def _describe(details: ErrorDetails, model: type[BaseModel], document: Document)
     if key == ("version",) and details["input"] == "1":
         return key, "version is a number. Write it without quotes."
     if key == ("version",):
-        return key, "this quantship reads recipes of version 1. Upgrade it for later ones."
+        noun = "recipes" if model is Recipe else "files"
+        return key, f"this quantship reads {noun} of version 1. Upgrade it for later ones."
     return key, f"{name}: {details['msg'].removeprefix('Value error, ')}."
 
 

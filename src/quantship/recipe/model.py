@@ -132,7 +132,7 @@ class Recipe(Frozen):
     variants: Annotated[Names, Field(min_length=1)] | None = None
     """Left out, the default recipe's."""
     targets: TargetNames = ()
-    """The machines that the release is meant for. Lint covers all; a run measures the one that it is on."""
+    """The machines that the release is meant for. Lint and the service cover all; a local run, its own."""
     source: SourceSettings = SourceSettings()
     calibration: Calibration = Calibration()
     evaluation: Evaluation = Evaluation()

@@ -18,7 +18,7 @@ def is_hub_name(name: str, parts: tuple[int, ...]) -> bool:
     return bool(is_spelled) and name.count("/") + 1 in parts
 
 
-def _hub_name(form: str, *parts: int) -> AfterValidator:
+def hub_name(form: str, *parts: int) -> AfterValidator:
     def check(name: str) -> str:
         if not is_hub_name(name, parts):
             raise ValueError(f"write it as {form}, in letters, digits, '-', '_' and '.'")
@@ -32,16 +32,16 @@ def _either_spelling(key: str) -> AliasChoices:
 
 
 class PublishSettings(Frozen):
-    owner: Annotated[str, _hub_name("a user or an organisation", 1)] | None = None
+    owner: Annotated[str, hub_name("a user or an organisation", 1)] | None = None
     """For `quantship publish`. A release is published at once only with --publish."""
-    repos: dict[Annotated[RepoKind, BeforeValidator(upper)], Annotated[str, _hub_name("name or owner/name", 1, 2)]] = (
+    repos: dict[Annotated[RepoKind, BeforeValidator(upper)], Annotated[str, hub_name("name or owner/name", 1, 2)]] = (
         Field(default_factory=dict)
     )
     public: bool = False
     pull_request: bool = False
     ship: Annotated[Literal["passed", "all"], BeforeValidator(lower)] = "passed"
     """With `all`, one variant that cannot ship holds back every other."""
-    base_model: Annotated[str, _hub_name("owner/name", 1, 2)] | None = None
+    base_model: Annotated[str, hub_name("owner/name", 1, 2)] | None = None
     license: Annotated[str | None, BeforeValidator(lower)] = Field(None, validation_alias=_either_spelling("license"))
     """The Hub's name for it. This and the next two replace the source card's."""
     license_name: str | None = Field(None, validation_alias=_either_spelling("license_name"))

@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile
+from huggingface_hub import HfApi, RepoFile, get_session
 from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
-from quantship.errors import InputError, QuantshipError, ServiceError
+from quantship.errors import InputError, QuantshipError, ServiceError, UnreachableError
 from quantship.files import BLOCK_BYTES, link_or_copy, sha256_file
 from quantship.progress import Activity
 
 RepoType = Literal["model", "dataset"]
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+_SILENCE_SECONDS = 120
 _RETRY = "Run again later; finished files are kept."
 
 
@@ -89,6 +90,17 @@ class _Bar(tqdm):  # type: ignore[type-arg]
             self.activity.advance(n or 0)
 
 
+def limit_silence() -> None:
+    """The client's listings would wait for ever, and with nobody there to press Ctrl-C."""
+    if _with_a_timeout not in (hooks := get_session().event_hooks["request"]):
+        hooks.append(_with_a_timeout)
+
+
+def _with_a_timeout(request: httpx2.Request) -> None:
+    limits = request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {phase: seconds or _SILENCE_SECONDS for phase, seconds in limits.items()}
+
+
 def open_repo(repo_id: str, revision: str | None, repo_type: RepoType = "model") -> HubRepo:
     api = HfApi()
     with hub_errors_as_ours(repo_id, repo_type, revision):
@@ -96,7 +108,7 @@ def open_repo(repo_id: str, revision: str | None, repo_type: RepoType = "model")
             commit = api.repo_info(repo_id, revision=revision, repo_type=repo_type, timeout=60).sha
         except (httpx2.ConnectError, httpx2.ConnectTimeout, hub_errors.OfflineModeIsEnabled) as error:
             # Without a network the request cannot work; a connection lost later is the service's failure.
-            raise InputError(
+            raise UnreachableError(
                 f"Cannot reach the Hub for {repo_id}: {error}",
                 "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a local path.",
             ) from error

@@ -65,7 +65,7 @@ def resolve_source(text: str, settings: SourceSettings) -> Source:
     match = re.fullmatch(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/[\w.-]+)?)/?(?:@(.+))?", text)
     if not match:
         raise InputError(f"There is no folder {text}.", "Give a checkpoint's folder, or a Hub repo as owner/name.")
-    return _hub_source(open_repo(match[1], match[2]), settings)
+    return hub_source(open_repo(match[1], match[2]), settings)
 
 
 def _local_source(folder: Path, settings: SourceSettings) -> Source:
@@ -74,7 +74,7 @@ def _local_source(folder: Path, settings: SourceSettings) -> Source:
     return _select(folder.name, folder, sizes, lambda name: read_text(folder / name), settings)
 
 
-def _hub_source(repo: HubRepo, settings: SourceSettings) -> Source:
+def hub_source(repo: HubRepo, settings: SourceSettings) -> Source:
     def read(name: str) -> str:
         with tempfile.TemporaryDirectory() as folder:
             repo.fetch(name, Path(folder))

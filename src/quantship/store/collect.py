@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -31,13 +31,15 @@ class Collection(Frozen):
     errors: tuple[dict[str, str], ...]
 
 
-def collect(home: Path, *, keep: int | None = None, dry_run: bool = False) -> Collection:
-    """With `keep`, only so many releases of each model stay."""
+def collect(
+    home: Path, *, keep: int | None = None, dry_run: bool = False, model: str | None = None, spent: Iterable[str] = ()
+) -> Collection:
+    """With `keep`, only so many releases of each model stay; `Survey` says what `model` and `spent` do."""
     doomed: dict[Path, Path] = {}
     failures: list[str] = []
     with no_new_pins(home):
         # The pins first: a release that ends in between has written down its steps by then.
-        survey = Survey(home, pinned(home), keep)
+        survey = Survey(home, pinned(home), keep, model, tuple(spent))
         for path in survey.garbage:
             try:
                 doomed[path] = path if dry_run else _out_of_sight(path)

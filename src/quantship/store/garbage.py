@@ -1,7 +1,7 @@
 """Finds what no release and no running command refers to. It names only what quantship wrote, and follows no link."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -19,16 +19,25 @@ _PLOT = re.compile(r"[0-9a-f]{32}\.png")
 class Survey:
     """True only while no new pins are made."""
 
-    def __init__(self, home: Path, pins: set[Path], keep: int | None) -> None:
+    def __init__(
+        self, home: Path, pins: set[Path], keep: int | None, model: str | None = None, spent: Collection[str] = ()
+    ) -> None:
+        """With a model, nothing is garbage but its releases beyond `keep`, their steps, and the `spent` ones."""
         self.home = home
         self.pins = pins
         self.notes: list[str] = []
         """What is kept, though one might expect it to go."""
         releases = find_releases(home)
-        old = [release for release in beyond_the_latest(releases, keep) if self._may_drop(release)] if keep else []
+        own = [release for release in releases if model in (None, release.model)]
+        old = [release for release in beyond_the_latest(own, keep) if self._may_drop(release)] if keep else []
         self.releases = [release for release in releases if release not in old]
         self.references = References(self.releases)
         self.garbage: dict[Path, Kind] = {release.path: "release" for release in old}
+        if model is not None:
+            steps = (*spent, *(step for release in old if release.local for step in release.local.steps))
+            theirs = {home / "store" / step for step in steps}
+            self.garbage.update((path, kind) for path, kind in self._steps() if path in theirs)
+            return
         for found in (self._steps(), self._logs(), self._plots(), self._leftovers()):
             self.garbage.update(found)
         for release in (release for release in self.releases if not release.is_exact):

@@ -38,6 +38,14 @@ class Pins:
                 file.write(f"{name}\n")
             self._names.add(name)
 
+    def add_release_of(self, path: Path) -> None:
+        """The release that a file or a folder lies in, if any."""
+        inside = path.resolve()
+        for folder in (
+            folder for folder in (inside, *inside.parents) if folder.parent.parent == self.home / "releases"
+        ):
+            self.add(folder)
+
 
 @contextmanager
 def no_new_pins(home: Path) -> Iterator[None]:

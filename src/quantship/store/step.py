@@ -49,6 +49,11 @@ class Step:
         return f"{self.label}-{sha256_json([self.kind, self.inputs])[:16]}"
 
     @property
+    def key(self) -> str:
+        """Its folder in any store."""
+        return f"{self.kind}/{self.folder_name}"
+
+    @property
     def stored_inputs(self) -> dict[str, Any]:
         return dict(json.loads(json.dumps(self.inputs)))
 

@@ -1,5 +1,6 @@
 """Runs each step at most once. A step's folder gets its final name only when it is whole."""
 
+import errno
 import glob
 import os
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from quantship import progress
-from quantship.files import locked, remove_tree, sha256_file, write_atomically
+from quantship.files import is_disk_full, locked, remove_tree, sha256_file, write_atomically
 from quantship.process import Job
 from quantship.store.pins import Pins, delete, no_new_pins, pinned, to_trash
 from quantship.store.step import FileRecord, Output, Step, StepRecord, StepRun, StoredFile
@@ -26,6 +27,8 @@ class Store:
     def __init__(self, home: Path) -> None:
         self.home = home
         self.runs: list[StepRun] = []
+        self.outputs: dict[str, Output] = {}
+        """By their steps' keys."""
         self.pins = Pins(home)
         self._steps: dict[Path, Step] = {}
 
@@ -45,7 +48,8 @@ class Store:
             with step.device(), locked(folder, f"finish {step.title}"):
                 record = self._reuse(step, folder) or self._build(step, build, folder, resumable)
         files = {name: StoredFile(folder / name, file.size_bytes, file.sha256) for name, file in record.files.items()}
-        return Output(folder, files)
+        self.outputs[step.key] = Output(folder, files)
+        return self.outputs[step.key]
 
     def discard(self, step: Step) -> bool:
         """Deletes an output that this run is done with, unless another run uses it or a release has links to it."""
@@ -83,6 +87,8 @@ class Store:
         with progress.activity(step.title, reason) as activity:
             try:
                 hashes = build(Job(partial, log, activity)) or {}
+                if is_disk_full(partial):  # a tool may exit with 0 after a write that was cut short
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 files = _record_files(partial, hashes)
             except BaseException:
                 if not resumable:

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from quantship import progress
 from quantship.crew import check_interruption, share_of
 from quantship.files import sha256_json
-from quantship.locations import toolchains_folder
+from quantship.locations import locks_folder
 from quantship.target.machine import gpu_ids, this_machine
 
 Units = tuple[int, ...]
@@ -70,6 +70,13 @@ def gpus(choices: Sequence[Units] = ()) -> AbstractContextManager[None]:
     return _holding(_leases.gpus, "GPU", _gpu_names(), choices or [tuple(range(count))], 1)
 
 
+@contextmanager
+def gpus_for_a_job(choices: Sequence[Units]) -> Iterator[Units]:
+    """As `gpus`, but against other jobs only. Its steps take their turns with all other work, as ever."""
+    with ExitStack() as locks:
+        yield _acquire(locks, "GPUs", _gpu_names(), choices or [tuple(range(len(this_machine().gpus)))], 1)
+
+
 def exclusive(uses_gpu: bool) -> AbstractContextManager[None]:
     return gpus() if uses_gpu else cores()
 
@@ -99,8 +106,9 @@ def _holding(lease: _Lease, noun: str, names: Sequence[str], groups: Sequence[Un
 
 def _acquire(locks: ExitStack, noun: str, names: Sequence[str], groups: Sequence[Units], count: int) -> Units:
     """Takes `count` of the groups, or nothing. Whoever waits blocks the way, so that no small job overtakes it."""
-    folder, host = toolchains_folder() / "devices", sha256_json(platform.node())[:12]
-    folder.mkdir(exist_ok=True)
+    folder = locks_folder()
+    # The toolchains may be shared with other hosts. QUANTSHIP_LOCKS is one host's, whatever its containers' names.
+    host = "host" if os.environ.get("QUANTSHIP_LOCKS") else sha256_json(platform.node())[:12]
 
     def take(stack: ExitStack, *wanted: str) -> bool:
         with ExitStack() as attempt:

@@ -13,6 +13,7 @@ from pathlib import Path
 from quantship import progress
 from quantship.errors import InputError
 from quantship.process import LOOPBACK, tool_environment
+from quantship.reaper import reaped
 from quantship.target.machine import this_machine
 
 Launch = tuple[list[str], dict[str, str]]
@@ -71,7 +72,8 @@ class ContainerRuntime:
         if port is not None:
             argv += ["--publish", f"[{host}]:{port}:{port}" if ":" in host else f"{host}:{port}:{port}"]
         try:
-            yield [*argv, "--entrypoint", entrypoint, image, *arguments], secrets
+            with reaped([self.program, "rm", "--force", name]):
+                yield [*argv, "--entrypoint", entrypoint, image, *arguments], secrets
         finally:
             # The container is the daemon's child, and outlives a client that was killed.
             with suppress(OSError, subprocess.TimeoutExpired):

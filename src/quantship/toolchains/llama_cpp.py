@@ -117,9 +117,10 @@ class LlamaCpp:
         }
 
 
-def ensure_llama_cpp(settings: LlamaCppSettings) -> LlamaCpp:
+def ensure_llama_cpp(settings: LlamaCppSettings, backend: Backend | None = None) -> LlamaCpp:
+    """Left out, the backend is this machine's."""
     machine = this_machine()
-    backend = choose_backend(machine, settings.cmake_args)
+    backend = backend or choose_backend(machine, settings.cmake_args)
     if machine.gpus and backend == "cpu" and not settings.cmake_args:
         progress.note("llama.cpp will run on the CPU: there is a GPU, but no nvcc. Install the CUDA toolkit.")
     own_tree = None

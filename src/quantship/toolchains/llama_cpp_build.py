@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -26,6 +27,8 @@ _OPTIONS = (
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_CURL=OFF",
 )
+# An image is built where there is no driver to link against.
+_PORTABLE = ("-DGGML_NATIVE=OFF", "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--allow-shlib-undefined")
 _BYTES_PER_COMPILER = 2 << 30
 
 
@@ -56,6 +59,11 @@ def choose_backend(machine: Machine, cmake_args: Sequence[str] = ()) -> Backend:
     return "cuda" if machine.gpus and find_nvcc() and "-DGGML_CUDA" not in turned_off else "cpu"
 
 
+def is_portable() -> bool:
+    """For an image, which runs on other processors and GPUs than the one that builds it."""
+    return os.environ.get("QUANTSHIP_PORTABLE") == "1" and sys.platform == "linux"
+
+
 def cmake_options(backend: Backend, cmake_args: Sequence[str]) -> list[str]:
     options = [
         *_OPTIONS,
@@ -64,14 +72,15 @@ def cmake_options(backend: Backend, cmake_args: Sequence[str]) -> list[str]:
     ]
     if backend == "cuda":
         options.append(f"-DCMAKE_CUDA_COMPILER={find_nvcc()}")
-    return [*options, *cmake_args]
+    return [*options, *(_PORTABLE if is_portable() else ()), *cmake_args]
 
 
 def build_folder(tree: SourceTree, backend: Backend, cmake_args: Sequence[str]) -> ToolchainFolder:
     # The code is tuned to this processor and these GPUs, and the cache may be shared with other machines.
     gpus = sorted({gpu.name for gpu in this_machine().gpus}) if backend == "cuda" else []
     options = cmake_options(backend, cmake_args)
-    inputs = {"sources": tree.engine_digest, "options": options, "tools": TOOLS, "cpu": cpu_features(), "gpus": gpus}
+    hardware = {"cpu": this_machine().platform} if is_portable() else {"cpu": cpu_features(), "gpus": gpus}
+    inputs = {"sources": tree.engine_digest, "options": options, "tools": TOOLS, **hardware}
     return ToolchainFolder(f"llama-cpp-{backend}", inputs)
 
 

@@ -41,24 +41,26 @@ class ModelOpt:
         }
 
 
-def ensure_modelopt(settings: ModelOptSettings) -> ModelOpt:
-    folder = _folder(settings.packages).ensure("install ModelOpt", lambda job: _install(job, settings.packages))
+def ensure_modelopt(settings: ModelOptSettings, *, for_gpus: bool = False) -> ModelOpt:
+    """`for_gpus` is for an image, which is built where there are none."""
+    packages, for_gpus = settings.packages, for_gpus or bool(this_machine().gpus)
+    folder = _folder(packages, for_gpus).ensure("install ModelOpt", lambda job: _install(job, packages, for_gpus))
     return ModelOpt(settings, python_in(folder))
 
 
 def modelopt_is_built() -> bool:
-    return _folder(()).is_finished
+    return _folder((), bool(this_machine().gpus)).is_finished
 
 
-def _folder(packages: Sequence[str]) -> ToolchainFolder:
+def _folder(packages: Sequence[str], for_gpus: bool) -> ToolchainFolder:
     inputs = {"lock": LOCK.digest, "python": interpreter(), "packages": packages}
-    return ToolchainFolder("modelopt", {**inputs, "torch": "cuda"} if this_machine().gpus else inputs)
+    return ToolchainFolder("modelopt", {**inputs, "torch": "cuda"} if for_gpus else inputs)
 
 
-def _install(job: Job, packages: Sequence[str]) -> None:
+def _install(job: Job, packages: Sequence[str], for_gpus: bool) -> None:
     create_environment(job, LOCK, LOCK.requirements)
     if packages:
         pip(job, ["install", *packages])
-    if this_machine().gpus:
+    if for_gpus:
         # A recipe's packages may have gone past the lock.
         replace_cpu_torch(job, [] if packages else ["--constraint", LOCK.path])

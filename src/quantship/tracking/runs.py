@@ -69,6 +69,7 @@ def _record_run(experiment: Experiment, event: Built, parent: str, variant: Vari
     """A variant's first run has its name and its verdict."""
     manifest, is_further = event.manifest, run is not None and run is not variant.runs[0]
     name = f"{variant.name} {run.engine} {run.profile.name}" if run and is_further else variant.name
+    name += f" on {run.target}" if run and run.target != variant.runs[0].target else ""
     result = run if run and is_further else variant
     served = {"engine": run.engine, "profile": run.profile.name, "target": run.target} if run else {}
     folder = next((folder for folder in event.folders if folder.name == variant.folder), event.folders[0])

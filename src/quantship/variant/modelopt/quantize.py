@@ -20,7 +20,7 @@ from quantship.source.tensors import read_shapes
 from quantship.store.step import Step
 from quantship.store.store import Store
 from quantship.target.lock import exclusive
-from quantship.target.machine import this_machine
+from quantship.target.machine import Machine, this_machine
 from quantship.target.memory import free_memory_bytes
 from quantship.toolchains.modelopt import ModelOpt
 from quantship.variant.modelopt.assemble import assemble
@@ -35,10 +35,17 @@ _REFUSAL = "refusal.json"
 
 
 def quantize(
-    store: Store, modelopt: ModelOpt, checkpoint: Checkpoint, corpus: Corpus, recipe: Recipe, variant: str
+    store: Store,
+    modelopt: ModelOpt,
+    checkpoint: Checkpoint,
+    corpus: Corpus,
+    recipe: Recipe,
+    variant: str,
+    builder: Machine | None = None,
 ) -> Export:
+    """`builder` is the machine that has made it, where that is another."""
     settings, source = recipe.modelopt, checkpoint.source
-    if error := obstacle(variant, source, recipe, this_machine()):
+    if error := obstacle(variant, source, recipe, builder or this_machine()):
         raise error
     layers = choose_layers(variant, source, read_shapes(replace(source, location=checkpoint.folder)) or {}, settings)
     choices = {
@@ -79,7 +86,7 @@ def quantize(
         chunks, chunk_tokens = max(text.chunks for text in texts), texts[0].chunk_tokens
         has_ended = chunks < settings.max_calibration_tokens // chunk_tokens
         calibration = calibration.model_copy(update={"text_ends_before_cap": has_ended})
-    if this_machine().gpus and calibration.device == "cpu":
+    if (builder or this_machine()).gpus and calibration.device == "cpu":
         progress.note(f"{variant} was calibrated on the CPU: ModelOpt's torch found no GPU. Check the driver.")
     return Export(checkpoint.name, variant, output.folder / _EXPORT, files, calibration)
 

@@ -1,0 +1,90 @@
+"""The release flow as it is deployed: it coordinates, and the targets' workers do the work."""
+
+from contextlib import suppress
+from typing import Annotated, Any
+
+from prefect import flow
+from prefect.client.schemas import State
+from pydantic import Field
+
+from quantship.errors import DamagedError
+from quantship.locations import home_folder
+from quantship.manifest.outcome import Outcome
+from quantship.manifest.release import Release, ReleaseFailedError
+from quantship.plan.request import Wish
+from quantship.publish.assemble import Evidence
+from quantship.recipe.gate import Depth
+from quantship.recipe.load import DEFAULT_RECIPE
+from quantship.service.ending import ending_of
+from quantship.service.shared import open_shared
+from quantship.store.store import Store
+from quantship.tasks import children, fan_out, results
+from quantship.tasks.base import Build
+from quantship.tasks.deployed import failed_state, final_state, on_a_worker
+from quantship.tasks.events import announcing_a_failure
+
+
+@flow(name="release", persist_result=False)
+def release(
+    source: str,
+    recipe: str = DEFAULT_RECIPE,
+    quants: list[str] | str | None = None,
+    calibration: str | None = None,
+    depth: Depth | None = None,
+    publish: str | None = None,
+    targets: list[str] | str | None = None,
+    name: str | None = None,
+    keep: Annotated[int, Field(ge=1)] | None = None,
+    wait_minutes: Annotated[float, Field(ge=0)] = 15,
+) -> State[Any]:
+    """Builds the variants once, gates and benchmarks them on every target, and publishes what passes on all.
+
+    Paths are the coordinator's, and absolute. `wait_minutes` is for a target that has no live worker.
+    """
+    try:
+        with announcing_a_failure(source), on_a_worker():
+            wish = fan_out.with_targets(fan_out.plan(source, recipe, quants, calibration, depth, name), targets)
+            if publish is not None:
+                fan_out.check_access(wish, publish)
+            store, shared, model = Store(home_folder()), open_shared(), wish.source.name
+            with results.recording_a_crash(wish), children.own_job(shared, model, 60 * wait_minutes) as job:
+                evidence, outcomes = _gathered(store, job, wish, keep)
+            build = Build(evidence.request, store, {})
+            build.tools |= evidence.tools
+            result = results.assemble(build, evidence.checkpoint, evidence.corpus, evidence.imatrix, outcomes)
+            result = results.record(build, results.publish(build, result, publish, None) if publish else result)
+            fan_out.remember(shared, result, recipe)
+            if keep:
+                fan_out.keep_the_latest(store, model, keep)
+    except Exception as error:
+        return failed_state(error)
+    return _final_state(result)
+
+
+def _gathered(store: Store, job: children.Job, wish: Wish, keep: int | None) -> tuple[Evidence, list[Outcome]]:
+    with suppress(DamagedError):  # the second time, the damaged file is sent again, and every step is reused
+        return _fanned_out(store, job, wish, keep)
+    return _fanned_out(store, job, wish, keep)
+
+
+def _fanned_out(store: Store, job: children.Job, wish: Wish, keep: int | None) -> tuple[Evidence, list[Outcome]]:
+    """A single target builds as it gates."""
+    targets = wish.recipe.targets
+    lead = children.first_live(targets, job.patience_s)
+    fan_out.send_order(store, job, wish, lead, keep)
+    if len(targets) > 1:
+        fan_out.required(lead, children.run_children(job, "build", [lead])[lead])
+    reports = children.run_children(job, "gate", sorted(targets, key=lambda target: target != lead))
+    return fan_out.gather(store, job, wish, fan_out.measured(wish.source.name, reports))
+
+
+def _final_state(result: Release) -> State[Any]:
+    manifest, ending = result.manifest, ending_of(result)
+    absent = manifest.targets_not_measured
+    what = (
+        str(ReleaseFailedError(result)) if result.exit_status else ", ".join(entry.name for entry in manifest.released)
+    )
+    words = [f"{what}.", *([f"Not measured on {', '.join(absent)}."] if absent else []), f"Release {manifest.release}."]
+    # A required target that had no worker may have one later.
+    is_missed = ending == "Rejected" and set(absent) & set(manifest.recipe["gate"]["required_targets"])
+    return final_state("Interrupted" if is_missed else ending, " ".join(words))

@@ -1,0 +1,87 @@
+"""The flow that a target's worker runs: one stage of a coordinator's job."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from prefect import flow
+from prefect.client.schemas import State
+
+from quantship.flows import building, standing, variants
+from quantship.flows.serving import Serving
+from quantship.locations import home_folder
+from quantship.manifest.outcome import Outcome
+from quantship.publish.assemble import Evidence
+from quantship.service.cargo import ReceivingStore, send_steps
+from quantship.service.order import Order, read_order
+from quantship.service.regate import RegateOrder, regate
+from quantship.service.report import Built, Measured, Report, Stage, report_name
+from quantship.service.shared import Shared, open_shared
+from quantship.service.tidy import keep_the_latest_checkpoints
+from quantship.store.store import Store
+from quantship.target.claim import being, claiming
+from quantship.tasks import prepare
+from quantship.tasks.base import Build
+from quantship.tasks.children import Job, ending_with_the_parent
+from quantship.tasks.deployed import failed_state, final_state, on_a_worker
+from quantship.unexpected import as_ours
+from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.names import BASELINE
+
+
+@flow(name="work", persist_result=False)
+def work(job: str, stage: Stage, target: str, shared: str) -> State[Any]:
+    """Started by release/on-demand and regate/scheduled, and not by hand. A rejection is a result, and completes it."""
+    try:
+        with on_a_worker(), ending_with_the_parent(own := Job(open_shared(shared), job)):
+            try:
+                with being(target):
+                    report = {"build": _build, "gate": _gate, "regate": _regate}[stage](own.folder, target)
+            except Exception as error:
+                report = Report(failure=as_ours(error))
+            if own.folder.names():  # or this is not the coordinator's store
+                own.folder.write(report_name(stage, target), report)
+    except Exception as error:
+        return failed_state(error)
+    return failed_state(report.failure) if report.failure else final_state("Passed", f"It has reported on {target}.")
+
+
+def _build(folder: Shared, target: str) -> Report:
+    with _set_up(folder, read_order(folder, Order), target, None) as build:
+        unbuilt = building.build_all(build, prepare.download(build, build.request.source))
+    request, steps = build.request, send_steps(build.store, folder)
+    return Report(built=Built(machine=request.builder, variants=request.variants, steps=steps, unbuilt=unbuilt))
+
+
+def _gate(folder: Shared, target: str) -> Report:
+    order = read_order(folder, Order)
+    built = (folder.read(report_name("build", order.lead), Report) or Report()).built
+    with _set_up(folder, order, target, built) as build:
+        first, checkpoint = Outcome(BASELINE), prepare.download(build, build.request.source)
+        serving = Serving(build, checkpoint, variants.converted(build, checkpoint, first))
+        bf16 = first.artifact if isinstance(first.artifact, Artifact) else None
+        imatrix = variants.baseline(serving, first)
+        others = variants.others(serving, first, bf16, imatrix, None)
+        standing.judge(serving, others)
+        if order.keep:
+            keep_the_latest_checkpoints(build.store, checkpoint, order.keep)
+        evidence = Evidence(build.request, checkpoint, serving.corpus, imatrix.file, build.tools)
+        return Report(measured=Measured.of(build.store, folder, evidence, [first, *others], leads=target == order.lead))
+
+
+def _regate(folder: Shared, target: str) -> Report:
+    items = [item for item in read_order(folder, RegateOrder).items if target in item.gated_with]
+    return Report(regated=tuple(regate(Store(home_folder()), folder, item, target) for item in items))
+
+
+@contextmanager
+def _set_up(folder: Shared, order: Order, target: str, built: Built | None) -> Iterator[Build]:
+    store = ReceivingStore(home_folder(), folder, built.steps if built else {})
+    wish, earlier = order.received(store, folder)
+    weight_bytes = sum(wish.source.files[name] for name in wish.source.weights)
+    with claiming(weight_bytes, wants_all=wish.spans_gpus(target)):
+        wish = replace(wish, variants=built.variants) if built else wish
+        build = prepare.set_up(wish.on_this_machine(built.machine if built else None), store)
+        build.earlier, build.unbuilt = earlier, dict(built.unbuilt) if built else {}
+        yield build

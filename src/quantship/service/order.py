@@ -1,0 +1,126 @@
+"""What the coordinator asks of its workers, with the files that only the coordinator has."""
+
+import platform
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from quantship.errors import InputError
+from quantship.frozen import Frozen
+from quantship.manifest.previous import latest_first, manifests_in
+from quantship.manifest.released import read_manifest
+from quantship.plan.request import Selection, Wish
+from quantship.recipe.model import Recipe
+from quantship.service.cargo import Cargo, receive, send_users_files
+from quantship.service.shared import VARIABLE, Model, Shared
+from quantship.source.source import resolve_source
+from quantship.store.store import Store
+
+ORDER = "order"
+_FILE_KEYS = (("calibration", "file"), ("evaluation", "file"), ("gguf", "imatrix"), ("gate", "probe_files"))
+_MOST_EARLIER_MANIFESTS = 12
+
+
+class SentRecipe(Frozen):
+    """Its texts, matrix and probes travel with it. Any other path must be the same on the worker."""
+
+    fields: dict[str, Any]
+    files: dict[str, Cargo]
+    """By their paths on the coordinator."""
+
+    @classmethod
+    def of(cls, store: Store, shared: Shared, recipe: Recipe) -> "SentRecipe":
+        values = (getattr(getattr(recipe, section), key) for section, key in _FILE_KEYS)
+        paths = (path for value in values for path in (value if isinstance(value, tuple) else [value]))
+        files = {str(p): send_users_files(store, shared, p.name, {p.name: p}) for p in paths if isinstance(p, Path)}
+        return cls(fields=recipe.model_dump(mode="json", exclude_defaults=True), files=files)
+
+    def received(self, store: Store, shared: Shared) -> Recipe:
+        def here(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(here, value))
+            cargo = self.files.get(value)
+            return receive(store, shared, "recipe", cargo[0].path, cargo).folder / cargo[0].path if cargo else value
+
+        fields = dict(self.fields)
+        for section, key in _FILE_KEYS:
+            if key in fields.get(section, ()):
+                fields[section] = fields[section] | {key: here(fields[section][key])}
+        return Recipe.model_validate(fields)
+
+
+class Order(Frozen):
+    version: Literal[1] = 1
+    lead: str
+    """The target that builds the files, and sends them to the coordinator."""
+    keep: int | None
+    model: str
+    repo: str | None
+    """With its commit. Each worker downloads it by itself."""
+    checkpoint: Cargo
+    """Of a folder."""
+    recipe: SentRecipe
+    variants: Selection
+    earlier: tuple[str, ...]
+    """The manifests among `earlier_files`, the latest first."""
+    earlier_files: Cargo
+
+    @classmethod
+    def of(cls, store: Store, shared: Shared, wish: Wish, lead: str, keep: int | None = None) -> "Order":
+        source, manifests = wish.source, _earlier_manifests(store.home, wish)
+        folder = source.location if isinstance(source.location, Path) else None
+        own = {name: folder / name for name in source.files} if folder else {}
+        earlier = {_name_of(manifest): manifest for manifest in manifests}
+        for name, manifest in list(earlier.items()):
+            said = (run.transcripts for run in read_manifest(manifest).variants[0].runs if run.transcripts)
+            earlier |= {f"{Path(name).parent}/{p}": path for p in said if (path := manifest.parent / p).is_file()}
+        return cls(
+            lead=lead,
+            keep=keep,
+            model=source.name,
+            repo=None if folder else source.pinned,
+            checkpoint=send_users_files(store, shared, "the checkpoint", own),
+            recipe=SentRecipe.of(store, shared, wish.recipe),
+            variants=wish.variants,
+            earlier=tuple(map(_name_of, manifests)),
+            earlier_files=send_users_files(store, shared, "earlier releases", earlier),
+        )
+
+    def received(self, store: Store, shared: Shared) -> tuple[Wish, list[Path]]:
+        """With the earlier releases' manifests. What any one target can meet is left to the coordinator."""
+        recipe, earlier = self.recipe.received(store, shared), list[Path]()
+        checks = tuple(check for check in recipe.gate.required_checks if check != "vllm")
+        update: dict[str, object] = {"required_targets": (), "required_checks": checks}
+        if self.earlier:
+            folder = receive(store, shared, self.model, "earlier releases", self.earlier_files).folder
+            earlier = [folder / name for name in self.earlier]
+            update |= {"previous": earlier[0].parent.parent} if isinstance(recipe.gate.previous, Path) else {}
+        recipe = recipe.model_copy(update={"gate": recipe.gate.model_copy(update=update)})
+        place = self.repo or str(receive(store, shared, self.model, "checkpoint", self.checkpoint).folder)
+        source = replace(resolve_source(place, recipe.source), name=self.model)
+        return Wish(source, recipe, self.variants), earlier
+
+
+def read_order(folder: Shared, kind: type[Model]) -> Model:
+    if (order := folder.read(ORDER, kind)) is None:
+        raise InputError(
+            f"{platform.node()} finds no job in {folder.url}.",
+            f"Set {VARIABLE} on the coordinator and the workers to a folder or a bucket that all of them reach.",
+        )
+    return order
+
+
+def _name_of(manifest: Path) -> str:
+    """As RELEASE/FOLDER/manifest.json."""
+    return f"{manifest.parent.parent.name or 'release'}/{manifest.parent.name}/{manifest.name}"
+
+
+def _earlier_manifests(home: Path, wish: Wish) -> list[Path]:
+    previous, manifests = wish.recipe.gate.previous, []
+    if isinstance(previous, Path):
+        return manifests_in(previous)
+    for path in latest_first(home, wish.source.name) if previous == "auto" else ():
+        with suppress(InputError):  # one that a later quantship wrote
+            manifests += [path] if read_manifest(path).released else []
+    return manifests[:_MOST_EARLIER_MANIFESTS]

@@ -1,0 +1,144 @@
+"""Gates a published release again, on a worker whose engines are no longer those that it passed with."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import Field
+
+from quantship.check.again import fetch_released, gate_again
+from quantship.errors import InputError
+from quantship.frozen import Frozen
+from quantship.gate.report import Finding, errors_in
+from quantship.manifest.failure import Failure
+from quantship.manifest.model import Manifest, RunEntry
+from quantship.publish.found import find, manifest_of
+from quantship.publish.remote import Remote
+from quantship.recipe.model import Recipe
+from quantship.service.order import SentRecipe
+from quantship.service.shared import Shared
+from quantship.store.store import Store
+from quantship.target.claim import claiming
+from quantship.toolchains.llama_cpp import ensure_llama_cpp
+from quantship.toolchains.vllm import ensure_vllm
+from quantship.unexpected import as_ours
+
+Versions = dict[str, str]
+"""By engine."""
+
+
+class Published(Frozen):
+    """What the shared store remembers of a repo."""
+
+    version: Literal[1] = 1
+    repo: str
+    recipe: str | None = None
+    """Its name, or its path on the coordinator."""
+    tag: str | None = None
+    gated_with: dict[str, Versions] = Field(default_factory=dict)
+    """By target, since the repo has had that tag."""
+
+    def remember(self, shared: Shared) -> None:
+        shared.within("published").write(self.repo.replace("/", "--"), self)
+
+
+class Item(Frozen):
+    repo: str
+    commit: str
+    recipe: SentRecipe | None
+    gated_with: dict[str, Versions]
+    """By target."""
+
+
+class RegateOrder(Frozen):
+    version: Literal[1] = 1
+    items: tuple[Item, ...]
+
+
+class Regated(Frozen):
+    repo: str
+    versions: Versions = Field(default_factory=dict)
+    changes: tuple[str, ...] = ()
+    """None means that nothing was gated."""
+    errors: dict[str, tuple[Finding, ...]] = Field(default_factory=dict)
+    """By variant."""
+    gaps: tuple[str, ...] = ()
+    """What this gate could not do as the release's did."""
+    failure: Failure | None = None
+
+
+def remembered(shared: Shared) -> dict[str, Published]:
+    folder = shared.within("published")
+    return {each.repo: each for name in folder.names() if (each := folder.read(name, Published))}
+
+
+def versions_by_target(manifest: Manifest) -> dict[str, Versions]:
+    """Of the engines in which a released variant has passed."""
+    versions: dict[str, Versions] = {}
+    for run in (run for entry in manifest.released for run in entry.runs if run.verdict == "pass"):
+        known = versions.setdefault(run.target, {})
+        version = _version_of(manifest, run)
+        # Releases of several days can share a repo, and then at least one has met another engine.
+        known[run.engine] = version if known.get(run.engine, version) == version else "several versions"
+    return versions
+
+
+def regate(store: Store, shared: Shared, item: Item, target: str) -> Regated:
+    """One repo's failure spares the others."""
+    try:
+        return _regate(store, shared, item, target)
+    except Exception as error:
+        return Regated(repo=item.repo, failure=as_ours(error))
+
+
+def _regate(store: Store, shared: Shared, item: Item, target: str) -> Regated:
+    before, own = item.gated_with[target], item.recipe.received(store, shared) if item.recipe else None
+    now = _versions_here(own or Recipe(), before, target)
+    if not (changes := tuple(f"{name} {before[name]} to {now[name]}" for name in before if before[name] != now[name])):
+        return Regated(repo=item.repo, versions=now)
+    remote = find(store.home, f"{item.repo}@{item.commit}")
+    assert isinstance(remote, Remote)
+    manifest, errors, gaps = manifest_of(remote), {}, list[str]()
+    if own:  # they are met by a release, of which a single file cannot repeat all
+        own = own.model_copy(update={"gate": own.gate.model_copy(update={"required_checks": ()})})
+    for entry in (entry for entry in manifest.released if any(run.target == target for run in entry.runs)):
+        made = manifest.provenance(entry.release).recipe
+        if not own and _names_its_own_engine(made):
+            raise InputError(
+                f"{item.repo} was released with its own llama.cpp, vLLM or flags, and its recipe is not known.",
+                "Release it through the service once, or use `quantship verify --deep --recipe`.",
+            )
+        folder = fetch_released(store, remote, manifest.model_copy(update={"variants": (entry,)}))
+        source_bytes = sum(file.size_bytes for file in manifest.source.files)
+        with claiming(source_bytes, wants_all=_names_its_own_engine(made)):
+            findings = list(
+                gate_again(store, folder.path, folder.manifest, None, own, made.get("gate", {}).get("depth"))
+            )
+        errors[entry.name] = tuple(errors_in(findings))
+        gaps += (f.message for f in findings if f.severity == "warning" and f.check in ("source", "evaluation"))
+    return Regated(repo=item.repo, versions=now, changes=changes, errors=errors, gaps=tuple(dict.fromkeys(gaps)))
+
+
+def _version_of(manifest: Manifest, run: RunEntry) -> str:
+    """A checkout without git has no commit."""
+    digest = manifest.provenance(run.release).tools.get("llama.cpp engine sha256", "")
+    return _llama_version(run.engine_version, digest) if run.engine == "llama.cpp" else run.engine_version
+
+
+def _llama_version(commit: str, digest: str) -> str:
+    return f"{commit[:9]} (sources {digest[:9]})"
+
+
+def _versions_here(recipe: Recipe, engines: Mapping[str, str], target: str) -> Versions:
+    versions = {}
+    if "llama.cpp" in engines:
+        llama = ensure_llama_cpp(recipe.llama_cpp)
+        versions["llama.cpp"] = _llama_version(llama.commit or "unknown", llama.tree.engine_digest)
+    if "vllm" in engines:
+        versions["vllm"] = ensure_vllm(recipe.vllm.origin_for(target), recipe.vllm.container_runtime).version
+    return versions
+
+
+def _names_its_own_engine(recipe: Mapping[str, Mapping[str, object]]) -> bool:
+    keys = {"llama_cpp": ("path", "git"), "vllm": ("command", "image", "by_target")}
+    has_flags = recipe.get("serve", {}) not in ({}, Recipe().public()["serve"])
+    return has_flags or any(recipe.get(section, {}).get(key) for section in keys for key in keys[section])

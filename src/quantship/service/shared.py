@@ -1,0 +1,152 @@
+"""The store that all machines reach: a folder, or a bucket through fsspec. Files in it are named by their hashes."""
+
+import errno
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import fsspec
+from pydantic import BaseModel, ValidationError
+
+from quantship.errors import DamagedError, InputError, QuantshipError, ServiceError
+from quantship.files import BLOCK_BYTES, write_atomically
+from quantship.locations import home_folder
+from quantship.manifest.model import FileEntry
+from quantship.process import without_credentials
+
+Model = TypeVar("Model", bound=BaseModel)
+VARIABLE = "QUANTSHIP_SHARED"
+# Without them, s3fs looks where the AWS tools do.
+_S3_OPTIONS = {"key": f"{VARIABLE}_KEY", "secret": f"{VARIABLE}_SECRET", "endpoint_url": f"{VARIABLE}_ENDPOINT"}
+_LEAST_PART_BYTES, _MOST_PARTS = 32 << 20, 9000  # S3 takes 10,000
+_CHECK = f"Check {VARIABLE}, and {', '.join(_S3_OPTIONS.values())} for a bucket."
+
+
+def open_shared(theirs: str | None = None) -> "Shared":
+    """A worker takes the coordinator's, unless it has its own way there."""
+    url = os.environ.get(VARIABLE) or theirs or str(home_folder() / "shared")
+    if without_credentials(url) != url:
+        raise InputError(f"{VARIABLE} holds a password, which Prefect would store.", _CHECK)
+    if "://" not in url and not Path(url := os.path.normpath(Path(url).expanduser())).is_absolute():
+        raise InputError(f"{VARIABLE} is {url}, and a worker runs each flow in a new folder.", "Give an absolute path.")
+    return Shared(url.rstrip("/"))
+
+
+@dataclass(frozen=True)
+class Shared:
+    url: str
+
+    def within(self, *parts: str) -> "Shared":
+        return replace(self, url="/".join((self.url, *parts)))
+
+    def create(self) -> None:
+        """With its bucket, where that is missing."""
+        with self._failures_as_ours():
+            self._files.makedirs(self._path(), exist_ok=True)
+
+    def names(self) -> list[str]:
+        """Of the documents in it, and of the folders that hold anything: some stores go on listing an emptied one."""
+        with self._failures_as_ours():
+            prefix, paths = f"{self._path()}/", self._files.find(self._path())
+        names = {path.removeprefix(prefix).partition("/")[0] for path in paths if path.startswith(prefix)}
+        return sorted(name.removesuffix(".json") for name in names if name and not name.startswith("."))
+
+    def read(self, name: str, model: type[Model]) -> Model | None:
+        try:
+            with self._failures_as_ours(), suppress(FileNotFoundError):
+                return model.model_validate_json(self._files.cat_file(self._path(f"{name}.json")))
+        except ValidationError as error:
+            next_step = "Run the same quantship on every machine. If the file is damaged, delete it."
+            raise InputError(f"{self.url}/{name}.json cannot be read.", next_step, str(error)[:500]) from error
+        return None
+
+    def write(self, name: str, document: BaseModel) -> None:
+        with self._failures_as_ours():
+            if "file" in self._files.protocol:
+                write_atomically(Path(self._path(f"{name}.json")), document.model_dump_json())
+            else:
+                self._files.pipe_file(self._path(f"{name}.json"), document.model_dump_json().encode())
+
+    def forget(self, name: str) -> None:
+        self._remove(self._path(f"{name}.json"))
+
+    def remove(self) -> None:
+        self._remove(self._path())
+
+    def send(self, path: Path, file: FileEntry, on_block: Callable[[int], None]) -> None:
+        """A sender that died has left a shorter file, or none."""
+        blob = self._path("files", file.sha256)
+        with path.open("rb") as source, self._failures_as_ours():
+            with suppress(FileNotFoundError):
+                if self._files.size(blob) == file.size_bytes:
+                    return on_block(file.size_bytes)
+            if "file" in self._files.protocol:
+                self._files.makedirs(self._path("files"), exist_ok=True)
+            part_bytes = max(_LEAST_PART_BYTES, file.size_bytes // _MOST_PARTS)
+            with self._files.open(blob, "wb", block_size=part_bytes) as destination:
+                sha256 = _copy(source, destination, on_block)
+        if sha256 != file.sha256:
+            self._remove(blob)
+            raise DamagedError(f"{file.path} is no longer the file that was hashed.", "Run the release again.")
+        return None
+
+    def fetch(self, file: FileEntry, path: Path, on_block: Callable[[int], None]) -> None:
+        blob, sha256 = self._path("files", file.sha256), None
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            path.open("wb") as destination,
+            self._failures_as_ours(),
+            suppress(FileNotFoundError),
+            self._files.open(blob, "rb", block_size=_LEAST_PART_BYTES) as source,
+        ):
+            sha256 = _copy(source, destination, on_block)
+        if sha256 != file.sha256:
+            self._remove(blob)
+            fault = "damaged" if sha256 else "missing"
+            raise DamagedError(f"{file.path} is {fault} in the shared store.", "Run the release again.")
+
+    @cached_property
+    def _files(self) -> Any:
+        protocol = self.url.partition("://")[0] if "://" in self.url else "file"
+        own = {key: value for key, name in _S3_OPTIONS.items() if protocol == "s3" and (value := os.environ.get(name))}
+        try:
+            return fsspec.filesystem(protocol, use_listings_cache=False, **own)
+        except (ValueError, ImportError) as error:
+            raise InputError(
+                f"fsspec cannot open {self.url}: {error}.", "Give a folder, or s3://BUCKET/FOLDER."
+            ) from error
+
+    def _path(self, *parts: str) -> str:
+        return "/".join((self.url.rpartition("://")[2], *parts))
+
+    def _remove(self, path: str) -> None:
+        with self._failures_as_ours(), suppress(FileNotFoundError):
+            self._files.rm(path, recursive=True)
+
+    @contextmanager
+    def _failures_as_ours(self) -> Iterator[None]:
+        try:
+            yield
+        except (QuantshipError, ValidationError):
+            raise
+        except Exception as error:  # fsspec lets the errors of botocore and aiohttp through
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            said = f"{type(error).__name__}: {error}"[:500]
+            if isinstance(error, PermissionError | NotADirectoryError) or "CredentialsError" in type(error).__name__:
+                raise InputError(f"The shared store refuses {self.url}.", _CHECK, said) from error
+            raise ServiceError(f"The shared store failed at {self.url}.", _CHECK, said) from error
+
+
+def _copy(source: IO[bytes], destination: IO[bytes], on_block: Callable[[int], None]) -> str:
+    digest = hashlib.sha256()
+    while block := source.read(BLOCK_BYTES):
+        digest.update(block)
+        destination.write(block)
+        on_block(len(block))
+    return digest.hexdigest()

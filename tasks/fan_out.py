@@ -1,0 +1,124 @@
+"""The coordinator's steps of a release that workers build and measure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from prefect import task
+from pydantic import TypeAdapter, ValidationError
+
+from quantship import progress
+from quantship.errors import DamagedError, InputError, QuantshipError, UnsupportedError
+from quantship.manifest.outcome import Outcome
+from quantship.manifest.release import Release
+from quantship.plan.engines import Engines
+from quantship.plan.request import Request, Wish, read_wish
+from quantship.publish.access import check_request
+from quantship.publish.assemble import Evidence
+from quantship.recipe.fields import TargetNames
+from quantship.recipe.gate import Depth
+from quantship.recipe.publish import is_hub_name
+from quantship.service import gather as gathering
+from quantship.service.notices import Notice
+from quantship.service.order import ORDER, Order
+from quantship.service.regate import Published, remembered
+from quantship.service.report import Measured, Report, report_name
+from quantship.service.shared import Shared
+from quantship.store.collect import collect
+from quantship.store.store import Store
+from quantship.target.catalog import CPU, known_targets
+from quantship.target.machine import this_machine
+from quantship.tasks.base import OPTIONS, WITH_RETRIES
+from quantship.tasks.children import Job, NoWorkerError, live_targets
+from quantship.tasks.events import announce
+
+
+@task(**WITH_RETRIES)
+def plan(
+    source: str,
+    recipe: str,
+    quants: Sequence[str] | None,
+    calibration: str | None,
+    depth: Depth | None,
+    name: str | None,
+) -> Wish:
+    if name is not None and not is_hub_name(name, parts=(1,)):
+        raise InputError(f"{name!r} cannot be a model's name.", "Write it in letters, digits, '-', '_' and '.'.")
+    wish = read_wish(source, recipe, quants, calibration, depth, low_disk=False)
+    if wish.recipe.resources.low_disk:
+        raise InputError(
+            "The recipe asks for low-disk mode, and workers need every variant until all have gated it.",
+            "Leave resources.low_disk out, or use `quantship release`.",
+        )
+    return replace(wish, source=replace(wish.source, name=name or wish.source.name))
+
+
+def with_targets(wish: Wish, named: Sequence[str] | None) -> Wish:
+    """Those that were named, or the recipe's, or all that have a worker. GPUs come first, since the first builds."""
+    try:
+        targets: Sequence[str] = TypeAdapter(TargetNames).validate_python(named or wish.recipe.targets)
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, t")
+        raise InputError(f"T{cause}.", "Correct the parameter `targets`.") from error
+    targets = [*(targets or live_targets(list(known_targets()))), *wish.recipe.gate.required_targets] or [CPU]
+    in_order = tuple(sorted(dict.fromkeys(targets), key=lambda target: target == CPU))
+    return replace(wish, recipe=wish.recipe.model_copy(update={"targets": in_order}))
+
+
+@task(**OPTIONS)
+def check_access(wish: Wish, owner: str) -> None:
+    """With the engines that the targets are likely to use. What they did use decides each variant's clearance."""
+    settings, targets = wish.recipe.vllm, wish.recipe.targets
+    can_run = any(known_targets()[target].gpu or settings.origin_for(target).is_own for target in targets)
+    engines = Engines(targets[0], llama_cpp=True, vllm=can_run and settings.use != "never", vllm_baseline=False)
+    check_request(Request(wish.source, wish.recipe, wish.variants, engines, this_machine()), owner)
+
+
+def send_order(store: Store, job: Job, wish: Wish, lead: str, keep: int | None) -> None:
+    job.folder.forget(report_name("build", lead))
+    job.folder.write(ORDER, Order.of(store, job.folder, wish, lead, keep))
+
+
+def required(target: str, result: Report | QuantshipError) -> Report:
+    if isinstance(result, QuantshipError):
+        raise result
+    if error := result.failure:
+        raise type(error)(f"On {target}: {error.cause}", f"{error.next_step} (on {result.host})", error.output)
+    return result
+
+
+def measured(model: str, results: Mapping[str, Report | QuantshipError]) -> dict[str, Measured]:
+    """A target that has no worker or cannot run the model is left out, unless it leads. Any other failure is raised."""
+    by_target: dict[str, Measured] = {}
+    for target, result in results.items():
+        error = result.failure if isinstance(result, Report) else result
+        if by_target and isinstance(error, NoWorkerError | UnsupportedError):
+            message = f"{model} was not measured on {target}. {error.cause}"
+            progress.note(message)
+            announce([Notice(kind="target.missed", model=model, target=target, message=message)])
+        elif found := required(target, result).measured:
+            by_target[target] = found
+            errors = (
+                error for outcome in found.outcomes for error in (outcome.error, *(run.error for run in outcome.runs))
+            )
+            if damage := next((error for error in errors if isinstance(error, DamagedError)), None):
+                raise damage
+    return by_target
+
+
+@task(**OPTIONS)
+def gather(store: Store, job: Job, wish: Wish, by_target: Mapping[str, Measured]) -> tuple[Evidence, list[Outcome]]:
+    return gathering.gather(store, job.folder, wish, by_target)
+
+
+def remember(shared: Shared, release: Release, recipe: str) -> None:
+    """For the schedule that gates them again."""
+    known = remembered(shared) if release.shipments else {}
+    for repo in (shipment.repo for shipment in release.shipments if shipment.status != "held back"):
+        known.get(repo, Published(repo=repo)).model_copy(update={"recipe": recipe}).remember(shared)
+
+
+@task(**OPTIONS)
+def keep_the_latest(store: Store, model: str, count: int) -> None:
+    for freed in collect(store.home, keep=count, model=model).freed:
+        if freed.kind == "release":
+            progress.note(f"{freed.path} is dropped, since only the latest {count} releases are kept.")

@@ -1,0 +1,106 @@
+"""The coordinator's part in gating published releases again."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from prefect.client.schemas import State
+
+from quantship.errors import InputError, QuantshipError
+from quantship.manifest.model import MANIFEST_NAME
+from quantship.publish.found import find, manifest_of
+from quantship.publish.remote import Remote
+from quantship.recipe.load import load_recipe
+from quantship.service.definition import TAG
+from quantship.service.ending import Ending
+from quantship.service.notices import of_a_regression
+from quantship.service.order import SentRecipe
+from quantship.service.regate import Item, Published, Regated, RegateOrder, remembered, versions_by_target
+from quantship.service.report import Report
+from quantship.store.store import Store
+from quantship.target.catalog import known_targets
+from quantship.tasks.children import Job
+from quantship.tasks.deployed import final_state
+from quantship.tasks.events import announce
+from quantship.tasks.schedules import show_table
+from quantship.watch.hub import models_of
+
+
+class Regating:
+    def __init__(self, store: Store, job: Job) -> None:
+        self._store, self._job = store, job
+        self._records = remembered(job.shared)
+        self._rows: list[tuple[Ending, str, str, str]] = []
+
+    def items(self, further: Iterable[str]) -> tuple[Item, ...]:
+        """Of what the service has published, and of further repos and owners."""
+        for repo in (
+            repo
+            for name in further
+            for repo in ([name] if "/" in name else [model.id for model in models_of(name, TAG)])
+        ):
+            self._records.setdefault(repo, Published(repo=repo))
+        items: list[Item] = []
+        for repo in sorted(self._records):
+            try:
+                items += filter(None, [self._item(repo)])
+            except InputError as error:
+                way_out = f"If it is gone for good, delete its file in {self._job.shared.url}/published."
+                self._rows.append(("Failed", repo, "any target", f"{error.cause} {way_out}"))
+        return tuple(items)
+
+    def targets_of(self, order: RegateOrder) -> list[str]:
+        return [target for target in known_targets() if any(target in item.gated_with for item in order.items)]
+
+    def take(self, order: RegateOrder, results: Mapping[str, Report | QuantshipError]) -> None:
+        for item in order.items:
+            self._rows += (
+                ("Passed", item.repo, t, "skipped: no live worker") for t in item.gated_with if t not in results
+            )
+        for target, result in results.items():
+            if error := result.failure if isinstance(result, Report) else result:
+                self._rows.append(("Failed", "", target, error.cause))
+            for regated in result.regated if isinstance(result, Report) else ():
+                self._take(target, regated)
+
+    def final_state(self) -> State[Any]:
+        show_table("quantship-regate", [{"repo": r, "target": t, "result": what} for _, r, t, what in self._rows])
+        for ending in ("Rejected", "Failed"):
+            if bad := [
+                f"{repo} on {target}: {what}".strip() for own, repo, target, what in self._rows if own == ending
+            ]:
+                return final_state(ending, " ".join(bad))
+        gated, skipped = (sum(what.startswith(word) for *_, what in self._rows) for word in ("passes", "skipped"))
+        return final_state(
+            "Passed", f"Published repos: {len(self._records)}. Gated again: {gated}. Skipped: {skipped}."
+        )
+
+    def _item(self, repo: str) -> Item | None:
+        remote, record = find(self._store.home, repo), self._records[repo]
+        assert isinstance(remote, Remote)
+        if MANIFEST_NAME not in remote.repo.files:  # its pull request may still be open
+            self._rows.append(("Passed", repo, "", "skipped: it holds no release"))
+            return None
+        manifest = manifest_of(remote)
+        if record.tag != (tag := manifest.publication.tag if manifest.publication else None):
+            record = self._records[repo] = record.model_copy(update={"tag": tag, "gated_with": {}})
+        recipe = SentRecipe.of(self._store, self._job.folder, load_recipe(record.recipe)) if record.recipe else None
+        gated_with = versions_by_target(manifest) | record.gated_with
+        return Item(repo=repo, commit=remote.repo.commit, recipe=recipe, gated_with=gated_with)
+
+    def _take(self, target: str, regated: Regated) -> None:
+        """A regression is reported once for each change of an engine. A failure is tried again the next time."""
+        repo, changes = regated.repo, " and ".join(regated.changes)
+        if regated.failure:
+            self._rows.append(("Failed", repo, target, f"{regated.failure.cause} {regated.failure.next_step}"))
+            return
+        if not changes:
+            self._rows.append(("Passed", repo, target, "no engine has changed"))
+            return
+        errors = {variant: found[0] for variant, found in regated.errors.items() if found}
+        announce(of_a_regression(repo, variant, target, changes, error) for variant, error in errors.items())
+        self._rows += [("Rejected", repo, target, f"fails after {changes}. {e.message}") for e in errors.values()] or [
+            ("Passed", repo, target, " ".join((f"passes after {changes}.", *regated.gaps)))
+        ]
+        record = self._records[repo]
+        self._records[repo] = record.model_copy(update={"gated_with": record.gated_with | {target: regated.versions}})
+        self._records[repo].remember(self._job.shared)

@@ -1,0 +1,117 @@
+"""Faults in a release of a tiny model, through the command and with the real tools."""
+
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.releases import Result, Session
+from tests.support.stack import alive, until
+
+pytestmark = pytest.mark.real
+RECIPE = {"variants": ["Q4_0"], "calibration": {"tokens": 4096}, "gate": {"depth": "static"}}
+
+
+def hashes(result):
+    assert result.status == 0, result.stderr
+    return {name: variant["files"] for name, variant in result.variants.items()}
+
+
+@pytest.fixture(scope="module")
+def at_once(llama, tiny, prefect_url, tmp_path_factory):
+    session = Session(tmp_path_factory.mktemp("at once"), prefect_url)
+    arguments = (tiny["laguna"], "--recipe", session.recipe_file(RECIPE))
+    with ThreadPoolExecutor() as pool:
+        return session, list(pool.map(lambda _: session.release(*arguments), range(2)))
+
+
+def test_two_releases_of_one_source_at_once_share_the_work_and_the_result(at_once):
+    _, (one, other) = at_once
+    assert (hashes(one), one.folder) == (hashes(other), other.folder)
+    assert one.steps_run.keys().isdisjoint(other.steps_run)
+    assert {"convert BF16", "imatrix", "quantize Q4_0"} <= {*one.steps_run, *other.steps_run}
+
+
+def test_after_a_sigkill_at_any_step_no_tool_survives_and_no_finished_step_is_repeated(
+    at_once, tiny, prefect_url, tmp_path
+):
+    session, finished = Session(tmp_path, prefect_url), []
+    for step in ("convert BF16", "load BF16", "imatrix", "quantize Q4_0", "record in MLflow"):
+        with session.started("release", tiny["laguna"], "--recipe", session.recipe_file(RECIPE)) as process:
+            for line in process.stderr:
+                mark, _, title = line.split("(")[0].strip().partition(" ")
+                finished += [title] if mark == "done" and not title.startswith(("connect", "wait")) else []
+                if (mark, title) == ("start", step):
+                    break
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.2)  # for its tool to begin
+            family = psutil.Process(process.pid).children(recursive=True)
+            process.kill()
+            until(lambda family=family: not alive(family), seconds=10, pause=0.05)
+        assert process.returncode == -9
+    result = session.release(tiny["laguna"], recipe=RECIPE)
+    assert hashes(result) == hashes(at_once[1][0])
+    assert (len(finished), result.steps_run) == (len(set(finished)), {})
+
+
+def test_a_corrupted_store_entry_is_noticed_and_rebuilt_and_its_release_mended(at_once, tiny):
+    session, (first, _) = at_once
+    (stored,) = session.home.glob("store/quantize/*/*.gguf")
+    with stored.open("r+b") as file:
+        file.seek(-64, 2)
+        file.write(b"\xff" * 8)
+    result = session.release(tiny["laguna"], recipe=RECIPE)
+    assert (hashes(result), result.steps_run) == (hashes(first), {"quantize Q4_0": "its stored output is damaged"})
+    assert session.run("verify", result.folder).status == 0
+
+
+def test_a_tool_that_is_killed_for_memory_is_named_and_not_run_again(at_once, tiny):
+    session, _ = at_once
+    recipe = session.recipe_file(RECIPE | {"calibration": {"tokens": 16384}})
+
+    def tools():
+        with suppress(psutil.Error):
+            children = psutil.Process(process.pid).children()
+            return [child for child in children if child.name() == "llama-imatrix" and "--model" in child.cmdline()]
+
+    with session.started("release", tiny["laguna"], "--recipe", recipe, "--json") as process:
+        until(tools, pause=0.05)[0].kill()
+        result = Result(0, *process.communicate())
+    assert (process.returncode, result.stderr.count("start imatrix")) == (3, 1)
+    assert "llama-imatrix was killed (SIGKILL), most likely because memory ran out." in result.stderr
+    assert ([variant["status"] for variant in result.variants.values()], list(result.folder.glob("*.gguf"))) == (
+        ["passed", "error"],
+        [],
+    )
+
+
+def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(at_once, tiny, prefect_url, tmp_path):
+    """On a small file system that only this test's processes see."""
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "mount", "-t", "tmpfs", "none", tmp_path]).returncode:
+        pytest.skip("this system lets no user mount a tmpfs")
+    session, small = Session(tmp_path, prefect_url), tmp_path / "small"
+    small.mkdir()
+    baseline_bytes = at_once[1][0].variants["BF16"]["size_bytes"]
+    script = """
+        mount -t tmpfs -o size=$1 none "$QUANTSHIP_HOME" && shift
+        "$@" > full.log 2>&1; echo $? > full.status
+        mount -o remount,size=1g "$QUANTSHIP_HOME" && "$@" --json
+    """
+    release = [sys.executable, "-m", "quantship", "release", tiny["laguna"], "--recipe", session.recipe_file(RECIPE)]
+    command = [*unshare, "sh", "-c", script, "sh", str(round(1.15 * baseline_bytes)), *release]
+    env = session.environment({"QUANTSHIP_HOME": str(small)})
+    done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=3000)
+    said = Path(tmp_path, "full.log").read_text()
+    assert ((tmp_path / "full.status").read_text(), "The disk is full." in said, "Traceback" in said) == (
+        "3\n",
+        True,
+        False,
+    ), said
+    result = Result(done.returncode, done.stdout, done.stderr)
+    assert (hashes(result), "convert BF16" in result.steps_run) == (hashes(at_once[1][0]), False)

@@ -1,0 +1,109 @@
+import os
+
+import pytest
+
+from quantship.errors import DamagedError, InputError
+from quantship.manifest.model import FileEntry
+from quantship.service.cargo import ReceivingStore, receive, send, send_steps, send_users_files
+from quantship.service.regate import Published
+from quantship.service.shared import open_shared
+from quantship.store.step import Step
+from quantship.store.store import Store
+from tests.support.files import write_files
+from tests.support.servers import s3_server
+
+IMATRIX = Step("imatrix", "m", "", {"text": 1})
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as env:
+        yield env
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
+def shared(request, tmp_path, monkeypatch):
+    env = request.getfixturevalue("s3") if request.param == "s3" else {"QUANTSHIP_SHARED": str(tmp_path / "shared")}
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    open_shared().create()
+    return open_shared().within(tmp_path.name)
+
+
+def writing(data):
+    return lambda job: write_files(job.folder, {"deep/out": data}) and None
+
+
+def never(_job):
+    raise AssertionError("it was built a second time")
+
+
+def damage(shared, file):
+    shared._files.pipe_file(shared._path("files", file.sha256), b"?" * file.size_bytes)
+
+
+def test_documents_are_written_listed_and_forgotten(shared):
+    assert (shared.names(), shared.read("a", Published)) == ([], None)
+    shared.write("a", Published(repo="acme/m"))
+    shared.within("job").write("b", Published(repo="acme/n"))
+    assert (shared.names(), shared.read("a", Published).repo) == (["a", "job"], "acme/m")
+    with pytest.raises(InputError, match="cannot be read"):
+        shared.read("a", FileEntry)
+    shared.forget("a")
+    shared.within("job").remove()
+    assert shared.names() == []
+
+
+def test_a_step_is_built_once_and_arrives_whole(shared, store, tmp_path):
+    data = os.urandom(40 << 20)  # of several parts
+    store.run(IMATRIX, writing(data))
+    other = ReceivingStore(tmp_path / "other", shared, send_steps(store, shared))
+    assert other.run(IMATRIX, never).files["deep/out"].path.read_bytes() == data
+
+
+def test_a_worker_that_has_its_own_bytes_for_a_step_takes_the_builders_and_keeps_its_own(shared, store, tmp_path):
+    store.run(IMATRIX, writing(b"the builder's"))
+    own = Store(tmp_path / "other").run(IMATRIX, writing(b"rounded here"))
+    other = ReceivingStore(tmp_path / "other", shared, send_steps(store, shared))
+    assert other.run(IMATRIX, never).files["deep/out"].path.read_bytes() == b"the builder's"
+    assert own.files["deep/out"].path.read_bytes() == b"rounded here"
+
+
+def test_a_file_that_is_damaged_on_the_way_is_noticed_and_can_be_sent_again(shared, store, tmp_path):
+    paths = {"text": write_files(tmp_path, {"text": b"words"}) / "text"}
+    cargo = send_users_files(store, shared, "text", paths)
+    damage(shared, cargo[0])
+    with pytest.raises(DamagedError, match="text is damaged"):
+        receive(store, shared, "m", "text", cargo)
+    assert not list(store.home.glob("store/receive/*/text"))
+    send_users_files(store, shared, "text", paths)
+    assert receive(store, shared, "m", "text", cargo).files["text"].path.read_bytes() == b"words"
+
+
+def test_a_stored_file_that_has_rotted_unseen_is_noticed_when_it_is_sent_and_then_rebuilt(shared, store):
+    output = store.run(IMATRIX, writing(b"sound"))
+    path = output.files["deep/out"].path
+    before = path.stat()
+    path.write_bytes(b"rotty")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(DamagedError):
+        send(store, shared, "imatrix", output.files)
+    assert store.run(IMATRIX, writing(b"sound")).files["deep/out"].path.read_bytes() == b"sound"
+
+
+@pytest.mark.slow
+def test_a_wrong_key_is_bad_input_and_is_not_shown(s3, monkeypatch):
+    for name, value in (s3 | {"QUANTSHIP_SHARED_SECRET": "not-the-secret"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match="refuses") as caught:
+        open_shared().write("a", Published(repo="acme/m"))
+    assert "not-the-secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"), [("shared", "absolute"), ("s3://key:secret@bucket", "password"), ("nope://bucket", "cannot open")]
+)
+def test_a_store_that_cannot_work_is_refused(monkeypatch, url, cause):
+    monkeypatch.setenv("QUANTSHIP_SHARED", url)
+    with pytest.raises(InputError, match=cause):
+        open_shared().create()

@@ -1,0 +1,12 @@
+class NotedRuns:
+    """Stands in for Prefect where only a poll's decisions are of interest."""
+
+    def __init__(self):
+        self.started, self.ended = {}, {}
+
+    def endings(self, runs):
+        return {run: self.ended[run] for run in runs if run in self.ended}
+
+    def start(self, parameters, key):
+        self.started.setdefault(key, parameters)
+        return key

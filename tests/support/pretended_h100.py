@@ -1,0 +1,14 @@
+"""Runs a worker's flow on a machine that seems to have an H100. llama.cpp computes on the CPU all the same."""
+
+import os
+import runpy
+
+from quantship.toolchains import llama_cpp
+from tests.support.gpus import gpu, pretending
+
+if __name__ == "__main__":
+    llama_cpp.choose_backend = lambda *_: "cpu"
+    llama_cpp.LlamaCpp.target = "h100"
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    with pretending(gpu("NVIDIA H100 80GB HBM3", 80)):
+        runpy.run_module("prefect.engine", run_name="__main__")

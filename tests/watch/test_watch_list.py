@@ -1,0 +1,44 @@
+import pytest
+
+from quantship.errors import InputError
+from quantship.watch.watch_list import load_watch_list
+
+
+def load(tmp_path, text):
+    (tmp_path / "watch.yaml").write_text(text)
+    return load_watch_list(tmp_path / "watch.yaml")
+
+
+def test_bare_names_paths_and_defaults(tmp_path):
+    text = """
+    defaults: {recipe: mine.yaml, quants: "Q4_K_M, Q8_0", publish: acme}
+    watch:
+      - https://huggingface.co/org/m
+      - org
+      - ./runs
+      - {organization: other, recipe: default, targets: H100}
+    """
+    watch_list = load(tmp_path, text)
+    repo, organisation, folder, last = watch_list.watch
+    assert (repo.repo, organisation.organisation, folder.folder) == ("org/m", "org", tmp_path / "runs")
+    common = {"quants": ["Q4_K_M", "Q8_0"], "publish": "acme"}
+    assert watch_list.options_of(repo) == common | {"recipe": str(tmp_path / "mine.yaml")}
+    assert watch_list.options_of(last) == common | {"recipe": "default", "targets": ["h100"]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("- org/m", "under `watch:`"),
+        ("watch:\n  - repo: org/m\n    quant: Q4_0", "line 3: unknown key watch.0..quant. Did you mean quants"),
+        ("watch:\n  - {repo: org/m, folder: runs}", "line 2: .*one of repo, organisation and folder"),
+        ("watch: [org/m, org/m]", "org/m is in it twice"),
+        ("watch: [./a/checkpoints, ./b/checkpoints]", "checkpoints would be the name of two"),
+        ("watch:\n  - {repo: m}", "owner/name"),
+        ("watch:\n  - {folder: runs, keep: 0}", "keep"),
+        ("version: 2", "version 1. Upgrade"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, text)
