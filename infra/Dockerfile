@@ -1,0 +1,39 @@
+# From the repository's root: docker build -f infra/Dockerfile --target cpu -t quantship:cpu .
+# The targets are `service` (Prefect, MLflow and the coordinator), `cpu` and `cuda`.
+ARG BASE=ubuntu:24.04
+
+FROM ${BASE} AS service
+# The compiler stays, since a recipe may name a fork of llama.cpp.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        build-essential ca-certificates git python3-dev python3-venv tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 10001 quantship \
+    && install --directory --owner quantship --group quantship /opt/quantship /data /locks
+USER 10001
+ENV PATH=/opt/quantship/venv/bin:$PATH \
+    PIP_NO_CACHE_DIR=1 \
+    DO_NOT_TRACK=true \
+    QUANTSHIP_HOME=/data \
+    QUANTSHIP_LOCKS=/locks \
+    QUANTSHIP_PORTABLE=1 \
+    QUANTSHIP_TOOLCHAINS=/opt/quantship/toolchains
+WORKDIR /opt/quantship/source
+COPY --chown=10001 requirements.lock ./
+RUN python3 -m venv /opt/quantship/venv && pip install --no-deps --requirement requirements.lock
+COPY --chown=10001 . ./
+RUN pip install --no-deps .
+WORKDIR /data
+VOLUME /data
+# It collects the tools that a killed flow leaves behind.
+ENTRYPOINT ["tini", "--"]
+CMD ["prefect", "worker", "start", "--pool", "quantship"]
+
+FROM service AS cpu
+RUN python /opt/quantship/source/infra/toolchains.py cpu
+CMD ["prefect", "worker", "start", "--pool", "quantship-cpu"]
+
+# Add --build-arg BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04. It has to be a devel image: without nvcc, llama.cpp takes the CPU.
+FROM service AS cuda
+RUN nvcc --version && python /opt/quantship/source/infra/toolchains.py cuda
+CMD ["quantship", "doctor"]

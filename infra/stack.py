@@ -1,0 +1,131 @@
+"""Runs the whole service on this machine, without Docker, until Ctrl-C: Prefect, MLflow, and two workers.
+
+Further options go to `quantship deploy`. PREFECT_SERVER_DATABASE_CONNECTION_URL puts Prefect on PostgreSQL.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from quantship.engine.launch import require_free
+from quantship.errors import QuantshipError
+from quantship.locations import home_folder
+from quantship.process import LOOPBACK, stop_tree
+from quantship.reaper import reaped
+from quantship.service.definition import COORDINATING_POOL, ON_DEMAND, pool_of
+from quantship.target.catalog import CPU, known_targets, target_of
+from quantship.target.machine import this_machine
+
+_START_SECONDS = 300
+_DEFAULTS = {
+    "DO_NOT_TRACK": "true",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
+    "PREFECT_WORKER_QUERY_SECONDS": "3",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+}
+
+
+class Stack:
+    def __init__(self, folder: Path, env: Mapping[str, str]) -> None:
+        self.folder, self.env = folder, env
+        self.parts: dict[str, subprocess.Popen[bytes]] = {}
+
+    @contextmanager
+    def running(self, name: str, *arguments: object, **env: str) -> Iterator[None]:
+        with (self.folder / f"{name}.log").open("ab") as log:
+            command = [sys.executable, "-m", *map(str, arguments)]
+            part = subprocess.Popen(
+                command, env={**self.env, **env}, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        self.parts[name] = part
+        with reaped(part.pid):
+            try:
+                yield
+            finally:
+                stop_tree(part)
+
+    def require_alive(self) -> None:
+        for name, part in self.parts.items():
+            if part.poll() is not None:
+                raise QuantshipError(f"{name} has stopped.", f"Its log is {self.folder / name}.log")
+
+    def wait_for(self, url: str) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline:
+            self.require_alive()
+            with suppress(httpx.TransportError):
+                if httpx.get(f"{url}/health", trust_env=False).is_success:
+                    return
+            time.sleep(0.5)
+        raise QuantshipError(f"{url} does not answer.", f"The logs are in {self.folder}.")
+
+
+def run(prefect_port: int, mlflow_port: int, worker_home: Path | None, deploy_options: list[str]) -> None:
+    for port in (prefect_port, mlflow_port):
+        require_free(LOOPBACK, port)
+    home, target = home_folder(), target_of(this_machine())
+    folder, target = home / "stack", target if target in known_targets() else CPU
+    folder.mkdir(exist_ok=True)
+    api, mlflow = f"http://{LOOPBACK}:{prefect_port}/api", f"http://{LOOPBACK}:{mlflow_port}"
+    servers = {"PREFECT_API_URL": api, "MLFLOW_TRACKING_URI": mlflow}
+    stack = Stack(
+        folder, _DEFAULTS | dict(os.environ) | servers | {"QUANTSHIP_HOME": str(home), "PREFECT_HOME": str(folder)}
+    )
+    stores = ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--artifacts-destination", folder / "artifacts"]
+    with ExitStack() as parts:
+        prefect = ("prefect", "--no-prompt")
+        parts.enter_context(
+            stack.running("prefect", *prefect, "server", "start", "--host", LOOPBACK, "--port", prefect_port)
+        )
+        parts.enter_context(
+            stack.running(
+                "mlflow", "mlflow", "server", *stores, "--workers", 1, "--host", LOOPBACK, "--port", mlflow_port
+            )
+        )
+        stack.wait_for(api)
+        deploy = [sys.executable, "-m", "quantship", "deploy", *deploy_options]
+        if status := subprocess.run(deploy, env=stack.env, stdout=subprocess.DEVNULL, check=False).returncode:
+            sys.exit(status)
+        stack.wait_for(mlflow)
+        for pool, own in ((COORDINATING_POOL, home), (pool_of(target), worker_home or home)):
+            worker = stack.running(
+                pool, *prefect, "worker", "start", "--pool", pool, QUANTSHIP_HOME=str(own.absolute())
+            )
+            parts.enter_context(worker)
+        print(f"Prefect is at {api.removesuffix('/api')}, MLflow at {mlflow}, and the logs are in {folder}.")
+        print(f"  export {' '.join(f'{name}={url}' for name, url in servers.items())}")
+        print(f"  prefect deployment run {ON_DEMAND} -p source=OWNER/MODEL --watch")
+        print("Press Ctrl-C to stop.", flush=True)
+        while True:
+            stack.require_alive()
+            time.sleep(1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--port", type=int, default=4200, help="Prefect's")
+    parser.add_argument("--mlflow-port", type=int, default=5000)
+    parser.add_argument("--worker-home", type=Path, help="for the worker that builds, in the place of QUANTSHIP_HOME")
+    args, deploy_options = parser.parse_known_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        run(args.port, args.mlflow_port, args.worker_home, deploy_options)
+    except KeyboardInterrupt:
+        pass
+    except QuantshipError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)
+
+
+if __name__ == "__main__":
+    main()
