@@ -69,7 +69,7 @@ def fits_the_gpu(model: Any) -> bool:
 
 def compute_in_float32(model: Any) -> None:
     """Each layer is widened and moved to the device only while it runs, so any model that loads can be scored."""
-    layers = list(_layers(model))
+    layers = list(layers_of(model))
     passing = {id(weight) for layer in layers for weight in layer.parameters()}
     for tensor in (*(weight for weight in model.parameters() if id(weight) not in passing), *model.buffers()):
         tensor.data = _widened(tensor)
@@ -88,11 +88,11 @@ def compute_in_float32(model: Any) -> None:
         layer.register_forward_hook(put_back)
 
 
-def _layers(module: Any) -> Iterator[Any]:
+def layers_of(module: Any) -> Iterator[Any]:
     """The members of the outermost lists."""
     for child in module.children():
         is_layer = isinstance(module, torch.nn.ModuleList) and not isinstance(child, torch.nn.ModuleList)
-        yield from [child] if is_layer else _layers(child)
+        yield from [child] if is_layer else layers_of(child)
 
 
 def _widened(tensor: Any) -> Any:

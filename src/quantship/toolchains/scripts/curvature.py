@@ -1,0 +1,166 @@
+"""Takes over a model's matrix products, to learn from their inputs and gradients what an error in a weight costs.
+
+With gradients g whose covariance is the Fisher information, an error E in a matrix adds the sum of (g E x)^2 / 2 over
+the tokens to the KL divergence. That is taken apart into a Hessian of the columns and one of the rows.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+Tensor = Any
+LOOKUP, PRODUCT = "lookup", "product"
+_SLAB_WEIGHTS = 1 << 25
+
+
+class Curvature:
+    """A layer's experts see too few tokens each for a Hessian, and get only its diagonal."""
+
+    def __init__(self, shape: tuple[int, ...], block: int, device: Any, dtype: Any) -> None:
+        *experts, rows, width = shape
+        self.dtype = dtype
+        self.shares = torch.zeros(*experts or [1], rows, device=device)
+        self.diagonals = torch.zeros(len(self.shares), width, device=device)
+        widths = block_widths(width, block) if block and not experts else []
+        # Where a matrix widens, its rows' gradients hardly go together.
+        heights = block_widths(rows, block) if widths and rows <= width and not rows % 32 else []
+        self.columns = [torch.zeros(each, each, device=device) for each in widths]
+        self.rows = [torch.zeros(each, each, device=device) for each in heights]
+
+    def add_product(self, expert: int, inputs: Tensor, gradients: Tensor) -> None:
+        squares, sizes = gradients.square(), inputs.square().sum(1)
+        self.shares[expert] += sizes.mean() * squares.sum(0)
+        self._add_to(self.rows, gradients)
+        # In full, a few tokens would outweigh all others, and the rounding would fit those. The first is exempt,
+        # since every text has one, and attention rests on it.
+        weights = squares.sum(1)
+        evened = weights[1:].sqrt()
+        weights[1:] = evened * (weights[1:] @ sizes[1:]) / (evened @ sizes[1:]).clamp(min=1e-30)
+        self._add(expert, inputs * weights.sqrt()[:, None])
+
+    def add_lookup(self, tokens: Tensor, gradients: Tensor) -> None:
+        self.shares[0].index_add_(0, tokens, gradients.square().sum(1))
+        self._add(0, gradients)
+
+    def join(self, other: "Curvature") -> None:
+        for own, more in zip(self._sums(), other._sums(), strict=True):
+            own += more
+
+    def _sums(self) -> list[Tensor]:
+        return [self.shares, self.diagonals, *self.columns, *self.rows]
+
+    def _add(self, expert: int, vectors: Tensor) -> None:
+        self.diagonals[expert] += vectors.square().sum(0)
+        self._add_to(self.columns, vectors)
+
+    def _add_to(self, blocks: list[Tensor], vectors: Tensor) -> None:
+        parts = vectors.to(self.dtype).split([len(block) for block in blocks], 1) if blocks else ()
+        for block, part in zip(blocks, parts, strict=True):
+            block += part.T @ part
+
+
+def block_widths(width: int, most: int) -> list[int]:
+    """As even as whole groups of 32 allow."""
+    count, groups = -(-width // most), width // 32
+    return [32 * (groups // count + (index < groups % count)) for index in range(count)]
+
+
+class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Weights stay in their file, and are widened on the device a slab at a time.
+
+    `weights` are [rows, width], or [experts, rows, width].
+    """
+
+    def __init__(self, weights: Mapping[str, Tensor], block: int, cache_bytes: int, device: Any) -> None:
+        super().__init__()
+        self.weights, self.block, self.cache_bytes, self.device = weights, block, cache_bytes, device
+        self.places = {
+            matrix.data_ptr(): (name, expert)
+            for name, weight in weights.items()
+            for expert, matrix in enumerate(weight if weight.ndim == 3 else [weight])
+        }
+        self.curvatures: dict[tuple[str, str], Curvature] = {}
+        """By the weight's name and its use."""
+        self._dtype = _fastest_dtype(device)
+        self.is_in_the_layers = False
+        self._cache: dict[tuple[int, int], Tensor] = {}
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.nn.functional.linear and args[1].ndim == 2 and not args[1].requires_grad:
+            bias = args[2] if len(args) > 2 else kwargs.get("bias")
+            product = _Product.apply(args[0].float(), args[1], self)
+            return product if bias is None else product + bias
+        if function is torch.addmm and not kwargs and args[2].data_ptr() in self.places:  # GPT-2's Conv1D
+            return _Product.apply(args[1].float(), args[2].T, self) + args[0]
+        if function is torch.nn.functional.embedding:
+            return self._look_up(*args[:2])
+        return function(*args, **kwargs)
+
+    @property
+    def dtype(self) -> Any:
+        """Logits can lie far from zero, and their differences are lost in 16 bits."""
+        return self._dtype if self.is_in_the_layers else torch.float32
+
+    def next_stage(self, is_a_layer: bool) -> None:
+        self.is_in_the_layers = is_a_layer
+        self._cache.clear()
+
+    def curvature(self, weight: Tensor, use: str) -> tuple[Curvature, int] | None:
+        if not (place := self.places.get(weight.data_ptr())):
+            return None
+        name, expert = place
+        if (name, use) not in self.curvatures:
+            self.curvatures[name, use] = Curvature(self.weights[name].shape, self.block, self.device, self.dtype)
+        return self.curvatures[name, use], expert
+
+    def slabs(self, weight: Tensor) -> Iterator[Tensor]:
+        for slab in weight.split(max(1, _SLAB_WEIGHTS // weight.shape[1])):
+            key = (slab.data_ptr(), slab.numel())
+            if (widened := self._cache.get(key)) is None:
+                widened = slab.to(self.device, self.dtype)
+                has_room = widened.nbytes + sum(each.nbytes for each in self._cache.values()) <= self.cache_bytes
+                if has_room and weight.data_ptr() in self.places:
+                    self._cache[key] = widened
+            yield widened
+
+    def _look_up(self, tokens: Tensor, weight: Tensor) -> Tensor:
+        vectors = weight[tokens.to(weight.device)].to(self.device).float()
+
+        def note(gradients: Tensor) -> None:
+            if found := self.curvature(weight, LOOKUP):
+                found[0].add_lookup(tokens.flatten().to(self.device), gradients.flatten(0, -2))
+
+        if torch.is_grad_enabled():
+            vectors.requires_grad_().register_hook(note)
+        return vectors.clone()  # a model may scale it in place
+
+
+def _fastest_dtype(device: Any) -> Any:
+    """Without instructions for it, bfloat16 is many times slower."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+
+
+class _Product(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, products: Products) -> Tensor:
+        context.save_for_backward(inputs)
+        context.weight, context.products = weight, products
+        narrow = inputs.to(products.dtype)
+        parts = [narrow @ slab.T for slab in products.slabs(weight)]
+        return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).float()
+
+    @staticmethod
+    def backward(context: Any, gradients: Tensor) -> tuple[Tensor, None, None]:
+        (inputs,), first = context.saved_tensors, 0
+        gradients = gradients.reshape(-1, gradients.shape[-1])
+        if found := context.products.curvature(context.weight, PRODUCT):
+            found[0].add_product(found[1], inputs.reshape(-1, inputs.shape[-1]), gradients)
+        result = gradients.new_zeros(len(gradients), inputs.shape[-1])
+        for slab in context.products.slabs(context.weight):
+            result += gradients[:, first : first + len(slab)].to(slab.dtype) @ slab
+            first += len(slab)
+        return result.reshape(inputs.shape), None, None
