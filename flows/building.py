@@ -5,10 +5,10 @@ from quantship.errors import QuantshipError
 from quantship.flows import variants
 from quantship.manifest.outcome import Outcome
 from quantship.source.checkpoint import Checkpoint
-from quantship.tasks import checkpoints, gguf, measure, results
+from quantship.tasks import checkpoints, gguf, measure, results, tuning
 from quantship.tasks.base import Build
 from quantship.variant.gguf.artifact import Artifact
-from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4, NVFP4_GGUF
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4, NVFP4_GGUF, is_tuned
 
 
 def build_all(build: Build, checkpoint: Checkpoint) -> dict[str, QuantshipError]:
@@ -20,7 +20,7 @@ def build_all(build: Build, checkpoint: Checkpoint) -> dict[str, QuantshipError]
         first.add(measure.inspect(build, bf16, checkpoint, None))
     outcomes = {name: Outcome(name) for name in selection.quants}
     if bf16 and not first.is_rejected and selection.gguf_types:
-        _quantize(build, bf16, corpus, [outcomes[name] for name in selection.gguf_types])
+        _quantize(build, checkpoint, bf16, corpus, [outcomes[name] for name in selection.gguf_types])
     for name in (name for name in outcomes if name not in selection.gguf_types and first.blame != "source"):
         with results.sparing_the_others(outcomes[name]):
             export = checkpoints.quantize(build, checkpoint, corpus, name if name in CHECKPOINT_VARIANTS else NVFP4)
@@ -29,7 +29,7 @@ def build_all(build: Build, checkpoint: Checkpoint) -> dict[str, QuantshipError]
     return {name: outcome.error for name, outcome in outcomes.items() if outcome.error}
 
 
-def _quantize(build: Build, bf16: Artifact, corpus: Corpus, outcomes: list[Outcome]) -> None:
+def _quantize(build: Build, checkpoint: Checkpoint, bf16: Artifact, corpus: Corpus, outcomes: list[Outcome]) -> None:
     imatrix, kind = variants.Imatrix(), build.recipe.gate.reference
     with results.sparing_the_others(imatrix):
         reference = bf16 if kind == BASELINE else gguf.quantize(build, bf16, kind, None)
@@ -38,4 +38,7 @@ def _quantize(build: Build, bf16: Artifact, corpus: Corpus, outcomes: list[Outco
         outcome.error = imatrix.error
         if not imatrix.error:
             with results.sparing_the_others(outcome):
-                gguf.quantize(build, bf16, outcome.name, imatrix.file)
+                if is_tuned(outcome.name):
+                    tuning.tune(build.tuner(checkpoint, corpus, bf16, imatrix.file), outcome.name)
+                else:
+                    gguf.quantize(build, bf16, outcome.name, imatrix.file)

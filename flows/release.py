@@ -2,7 +2,7 @@
 
 from prefect import flow
 
-from quantship.flows import standing, variants
+from quantship.flows import repairing, standing, variants
 from quantship.flows.serving import Serving
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.release import Release, ReleaseFailedError
@@ -47,6 +47,7 @@ def release(
         with uploading(build, publish) as uploads:
             others = variants.others(serving, first, bf16, imatrix, uploads)
             standing.judge(serving, others)
+            others = repairing.repair(serving, bf16, imatrix, others, uploads)
             result = results.assemble(build, checkpoint, corpus, imatrix.file, [first, *others])
             result = results.record(build, results.publish(build, result, publish, uploads) if publish else result)
     if result.exit_status:

@@ -13,10 +13,11 @@ from quantship.variant.gguf.artifact import Artifact, read_contents
 _NO_RUNG = NotRun(check="ladder", reason="Only llama.cpp's own types stand on the ladder.")
 
 
-def judge(serving: Serving, outcomes: list[Outcome]) -> None:
-    passed = [outcome for outcome in outcomes if outcome.passed]
-    stock = [outcome for outcome in passed if outcome.name in serving.build.request.variants.gguf_types]
-    rungs = list(filter(None, map(_rung, stock)))
+def judge(serving: Serving, outcomes: list[Outcome], beside: list[Outcome] | None = None) -> None:
+    """Tuned and repaired files are held to the ladder, but are no rungs: they would ask too much of the others."""
+    passed, types = [outcome for outcome in outcomes if outcome.passed], serving.build.request.variants.gguf_types
+    stock = (outcome for outcome in beside or outcomes if outcome.passed and outcome.name in types)
+    rungs = list(filter(None, (_rung(outcome) for outcome in stock if not outcome.tuning)))
     for outcome in passed:
         with results.sparing_the_others(outcome):
             _judge(serving, outcome, rungs)
@@ -40,7 +41,7 @@ def _judge(serving: Serving, outcome: Outcome, rungs: list[Rung]) -> None:
     earlier = serving.history.of_a_variant(outcome.name, run.engine, run.profile.name, hashes)
     report = run.report.adding(variant_regression(run.report.fidelity, earlier, build.recipe.gate.regression))
     others = [rung for rung in rungs if rung.variant != outcome.name]
-    if isinstance(outcome.artifact, Artifact) and len(others) < len(rungs):
+    if isinstance(outcome.artifact, Artifact) and outcome.name in build.request.variants.gguf_types:
         baseline = serving.nearest_baseline(run.engine, run.profile)
         run.report = measure.ladder(build, report, outcome.artifact, others, baseline)
     else:

@@ -18,14 +18,14 @@ from quantship.publish.uploads import Uploads
 from quantship.source.checkpoint import Checkpoint
 from quantship.store.step import StoredFile
 from quantship.target.machine import this_machine
-from quantship.tasks import checkpoints, gguf, low_disk, measure, prepare, results
+from quantship.tasks import checkpoints, gguf, low_disk, measure, prepare, results, tuning
 from quantship.tasks.base import Build
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.gguf.types import largest_first
 from quantship.variant.modelopt.contents import read_export_contents
 from quantship.variant.modelopt.export import Export
 from quantship.variant.modelopt.quantize import calibration_facts
-from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4, NVFP4_GGUF
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, MODELOPT_VARIANTS, NVFP4, is_tuned
 
 
 @dataclass
@@ -105,6 +105,8 @@ def others(
         outcomes[name] = low_disk.offload(uploads, variant(serving, name, first, bf16, imatrix))
 
     lanes = serving.lanes_for(bf16) if serving.baselines["llama.cpp"] else 1
+    if bf16 and lanes > 1 and not imatrix.error:  # tuning uses every core, and all sizes wait for one estimate
+        serving.build.unbuilt |= tuned_ahead(serving.build, serving.checkpoint, serving.corpus, bf16, imatrix)
     # The largest take longest, and at the end would leave the other lanes idle.
     names = largest_first(selection.gguf_types) if lanes > 1 else selection.gguf_types
     serving.side_by_side([partial(make, name) for name in names], lanes)
@@ -128,20 +130,44 @@ def variant(serving: Serving, name: str, first: Outcome, bf16: Artifact | None, 
         return Outcome(name, not_built_because=because, error=first.as_baseline_of(engine).obstacle)
     outcome = Outcome(name)
     with results.sparing_the_others(outcome):
-        if name in CHECKPOINT_VARIANTS:
-            _checkpoint(serving, outcome)
-        elif bf16 and name == NVFP4_GGUF:
-            _repacked(serving, outcome, bf16)
+        if name in MODELOPT_VARIANTS:
+            exported(serving, outcome, bf16)
+        elif bf16 and is_tuned(name):
+            tuned = tuning.tune(build.tuner(serving.checkpoint, serving.corpus, bf16, imatrix.file), name)
+            outcome.tuning = tuned.record
+            gated(serving, outcome, tuned.file, bf16, imatrix)
         elif bf16:
-            outcome.artifact = parts = gguf.split(build, gguf.quantize(build, bf16, name, imatrix.file))
-            if _inspected(serving, outcome, parts, bf16, imatrix.file):
-                serving.in_llama_cpp(outcome, parts)
+            gated(serving, outcome, gguf.quantize(build, bf16, name, imatrix.file), bf16, imatrix)
     return outcome
 
 
-def _checkpoint(serving: Serving, outcome: Outcome) -> None:
+def tuned_ahead(
+    build: Build, checkpoint: Checkpoint, corpus: Corpus, bf16: Artifact, imatrix: Imatrix
+) -> dict[str, QuantshipError]:
+    """Gives those that failed."""
+    outcomes = [Outcome(name) for name in build.request.variants.tuned if name not in build.unbuilt]
+    for outcome in outcomes:
+        with results.sparing_the_others(outcome):
+            tuning.tune(build.tuner(checkpoint, corpus, bf16, imatrix.file), outcome.name)
+    return {outcome.name: outcome.error for outcome in outcomes if outcome.error}
+
+
+def gated(serving: Serving, outcome: Outcome, file: Artifact, bf16: Artifact, imatrix: Imatrix) -> None:
+    outcome.artifact = parts = gguf.split(serving.build, file)
+    if _inspected(serving, outcome, parts, bf16, imatrix.file):
+        serving.in_llama_cpp(outcome, parts)
+
+
+def exported(serving: Serving, outcome: Outcome, bf16: Artifact | None, spared: tuple[str, ...] = ()) -> None:
+    if outcome.name in CHECKPOINT_VARIANTS:
+        _checkpoint(serving, outcome, spared)
+    elif bf16:
+        _repacked(serving, outcome, bf16, spared)
+
+
+def _checkpoint(serving: Serving, outcome: Outcome, spared: tuple[str, ...]) -> None:
     build = serving.build
-    outcome.artifact = export = checkpoints.quantize(build, serving.checkpoint, serving.corpus, outcome.name)
+    outcome.artifact = export = checkpoints.quantize(build, serving.checkpoint, serving.corpus, outcome.name, spared)
     if not _audited(serving, outcome, export):
         return
     scheme = read_export_contents(export).scheme
@@ -162,9 +188,9 @@ def _checkpoint(serving: Serving, outcome: Outcome) -> None:
     outcome.runs[-1].profile = outcome.runs[-1].profile.model_copy(update={"required": decides})
 
 
-def _repacked(serving: Serving, outcome: Outcome, bf16: Artifact) -> None:
+def _repacked(serving: Serving, outcome: Outcome, bf16: Artifact, spared: tuple[str, ...]) -> None:
     build = serving.build
-    export = checkpoints.quantize(build, serving.checkpoint, serving.corpus, NVFP4)
+    export = checkpoints.quantize(build, serving.checkpoint, serving.corpus, NVFP4, spared)
     if _audited(serving, outcome, export):
         repack = replace(checkpoints.repack(build, export), projector=bf16.projector)
         outcome.artifact = parts = gguf.split(build, repack)

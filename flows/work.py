@@ -8,7 +8,7 @@ from typing import Any
 from prefect import flow
 from prefect.client.schemas import State
 
-from quantship.flows import building, standing, variants
+from quantship.flows import building, repairing, standing, variants
 from quantship.flows.serving import Serving
 from quantship.locations import home_folder
 from quantship.manifest.outcome import Outcome
@@ -19,6 +19,7 @@ from quantship.service.regate import RegateOrder, regate
 from quantship.service.report import Built, Measured, Report, Stage, report_name
 from quantship.service.shared import Shared, open_shared
 from quantship.service.tidy import keep_the_latest_checkpoints
+from quantship.source.checkpoint import Checkpoint
 from quantship.store.store import Store
 from quantship.target.claim import being, claiming
 from quantship.tasks import prepare
@@ -49,25 +50,35 @@ def work(job: str, stage: Stage, target: str, shared: str) -> State[Any]:
 
 def _build(folder: Shared, target: str) -> Report:
     with _set_up(folder, read_order(folder, Order), target, None) as build:
-        unbuilt = building.build_all(build, prepare.download(build, build.request.source))
+        checkpoint = prepare.download(build, build.request.source)
+        unbuilt = build.unbuilt = building.build_all(build, checkpoint)
+        # Only a verdict calls for a repair, and every target must gate the same one.
+        outcomes = _gated(build, checkpoint)[1] if build.recipe.repair.tries else []
     request, steps = build.request, send_steps(build.store, folder)
-    return Report(built=Built(machine=request.builder, variants=request.variants, steps=steps, unbuilt=unbuilt))
+    repairs = {outcome.name: outcome.repairs for outcome in outcomes if outcome.repairs}
+    built = Built(machine=request.builder, variants=request.variants, steps=steps, unbuilt=unbuilt, repairs=repairs)
+    return Report(built=built)
 
 
 def _gate(folder: Shared, target: str) -> Report:
     order = read_order(folder, Order)
     built = (folder.read(report_name("build", order.lead), Report) or Report()).built
     with _set_up(folder, order, target, built) as build:
-        first, checkpoint = Outcome(BASELINE), prepare.download(build, build.request.source)
-        serving = Serving(build, checkpoint, variants.converted(build, checkpoint, first))
-        bf16 = first.artifact if isinstance(first.artifact, Artifact) else None
-        imatrix = variants.baseline(serving, first)
-        others = variants.others(serving, first, bf16, imatrix, None)
-        standing.judge(serving, others)
+        evidence, outcomes = _gated(build, prepare.download(build, build.request.source))
         if order.keep:
-            keep_the_latest_checkpoints(build.store, checkpoint, order.keep)
-        evidence = Evidence(build.request, checkpoint, serving.corpus, imatrix.file, build.tools)
-        return Report(measured=Measured.of(build.store, folder, evidence, [first, *others], leads=target == order.lead))
+            keep_the_latest_checkpoints(build.store, evidence.checkpoint, order.keep)
+        return Report(measured=Measured.of(build.store, folder, evidence, outcomes, leads=target == order.lead))
+
+
+def _gated(build: Build, checkpoint: Checkpoint) -> tuple[Evidence, list[Outcome]]:
+    first = Outcome(BASELINE)
+    serving = Serving(build, checkpoint, variants.converted(build, checkpoint, first))
+    bf16 = first.artifact if isinstance(first.artifact, Artifact) else None
+    imatrix = variants.baseline(serving, first)
+    others = variants.others(serving, first, bf16, imatrix, None)
+    standing.judge(serving, others)
+    others = repairing.repair(serving, bf16, imatrix, others, None)
+    return Evidence(build.request, checkpoint, serving.corpus, imatrix.file, build.tools), [first, *others]
 
 
 def _regate(folder: Shared, target: str) -> Report:
@@ -84,4 +95,5 @@ def _set_up(folder: Shared, order: Order, target: str, built: Built | None) -> I
         wish = replace(wish, variants=built.variants) if built else wish
         build = prepare.set_up(wish.on_this_machine(built.machine if built else None), store)
         build.earlier, build.unbuilt = earlier, dict(built.unbuilt) if built else {}
+        build.repairs = built.repairs if built else None
         yield build

@@ -1,6 +1,6 @@
 """What all tasks share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,15 +9,20 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
 
 from quantship.corpus.documents import Part
-from quantship.corpus.text import Documents, Toolchain
+from quantship.corpus.text import Corpus, Documents, Toolchain
 from quantship.errors import QuantshipError, ServiceError
 from quantship.plan.request import Request
 from quantship.recipe.model import Recipe
+from quantship.source.checkpoint import Checkpoint
 from quantship.source.source import Source
+from quantship.store.step import StoredFile
 from quantship.store.store import Store
 from quantship.toolchains.llama_cpp import LlamaCpp, ensure_llama_cpp
 from quantship.toolchains.modelopt import ModelOpt, ensure_modelopt
 from quantship.toolchains.vllm import Vllm, ensure_vllm
+from quantship.tuning.record import RepairTry
+from quantship.tuning.tuner import Tuner
+from quantship.variant.gguf.artifact import Artifact
 
 # Prefect's cache neither spans runs nor checks that files exist; the step store does both.
 OPTIONS: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
@@ -49,6 +54,8 @@ class Build:
         """Why vLLM could not be set up, in a release that has GGUFs to make without it."""
         self.unbuilt: dict[str, QuantshipError] = {}
         """The variants that another machine was to build, and why it could not."""
+        self.repairs: Mapping[str, tuple[RepairTry, ...]] | None = None
+        """Those that another machine has decided, where this one may make none of its own."""
         self.earlier: Sequence[Path] | None = None
         """On a worker: the manifests of the coordinator's earlier releases."""
         self.tools: dict[str, str] = {}
@@ -60,6 +67,9 @@ class Build:
 
     def with_transformers(self) -> Toolchain:
         return self.llama if self.request.engines.llama_cpp else self.modelopt
+
+    def tuner(self, checkpoint: Checkpoint, corpus: Corpus, bf16: Artifact, imatrix: StoredFile | None) -> Tuner:
+        return Tuner(self.store, self.llama, self.recipe, checkpoint, corpus, bf16, imatrix)
 
     @cached_property
     def llama(self) -> LlamaCpp:

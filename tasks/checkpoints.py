@@ -14,9 +14,14 @@ from quantship.variant.modelopt.export import Export
 
 
 @task(task_run_name="quantize {variant}", **OPTIONS)
-def quantize(build: Build, checkpoint: Checkpoint, corpus: Corpus, variant: str) -> Export:
+def quantize(
+    build: Build, checkpoint: Checkpoint, corpus: Corpus, variant: str, spared: tuple[str, ...] = ()
+) -> Export:
+    """`spared` are layers to leave unquantized, beside those of the recipe."""
+    settings = build.recipe.modelopt.model_copy(update={"exclude": build.recipe.modelopt.exclude + spared})
+    recipe = build.recipe.model_copy(update={"modelopt": settings})
     return quantization.quantize(
-        build.store, build.modelopt, checkpoint, corpus, build.recipe, variant, build.request.builder
+        build.store, build.modelopt, checkpoint, corpus, recipe, variant, build.request.builder
     )
 
 

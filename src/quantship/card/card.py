@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import yaml
 
-from quantship.card import choice, commands, evidence
+from quantship.card import choice, commands, evidence, tuning
 from quantship.card.plots import plots
 from quantship.card.table import profiles_table, variants_table
 from quantship.card.text import Markdown, code_block, render
@@ -28,7 +28,8 @@ def documents(home: Path, manifest: Manifest) -> dict[str, bytes]:
     drawn = plots(home, manifest)
     changed = _without(manifest.recipe, Recipe().public())
     recipe = yaml.safe_dump({"version": manifest.recipe.get("version", 1), **changed}, sort_keys=False)
-    return drawn | {CARD_NAME: model_card(manifest, drawn).encode(errors="replace"), RECIPE_NAME: recipe.encode()}
+    card = model_card(manifest, drawn).encode(errors="replace")
+    return drawn | tuning.layout_files(manifest) | {CARD_NAME: card, RECIPE_NAME: recipe.encode()}
 
 
 def settings_of(manifest: Manifest) -> PublishSettings:
@@ -58,6 +59,7 @@ def model_card(manifest: Manifest, drawn: Collection[str]) -> str:
         commands=commands.run_commands(manifest),
         reproduce=commands.reproducing_command(manifest),
         evidence=evidence,
+        tuning=tuning,
         code_block=code_block,
         trusted=Markdown,
     )

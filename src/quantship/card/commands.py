@@ -10,6 +10,7 @@ from quantship.manifest.model import Manifest, RunEntry, VariantEntry
 from quantship.manifest.names import RECIPE_NAME, SERVE_RECIPE_NAME
 from quantship.profile.profile import Profile, profiles_for
 from quantship.recipe.serve import EngineServing
+from quantship.store.step import label_of
 from quantship.variant.names import CHECKPOINT_VARIANTS
 
 _USUAL = "Q4_K_M"
@@ -62,7 +63,7 @@ def _of_a_gguf(manifest: Manifest, entry: VariantEntry) -> Iterator[Command]:
     )
 
     if len(entry.files) > 1:
-        whole = f"{entry.name}.gguf"
+        whole = f"{label_of(entry.name)}.gguf"
         merge = shell_line(["llama-gguf-split", "--merge", entry.path, whole])
         lines, note = [merge, *_from_a_modelfile(manifest, whole)], "Merge the parts first."
     elif repo:

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from quantship.card.tuning import canaries, remarks
 from quantship.cli.terminal import make_console, print_finding
 from quantship.gate.report import Finding
 from quantship.manifest.model import RunEntry, VariantEntry
@@ -46,6 +47,10 @@ def print_summary(release: Release, *, stderr: bool) -> None:
     console.print()
     for name, kernels in dict.fromkeys((name, run.kernels) for name, run in runs if run.kernels):
         console.print(f"{name} kernels in vLLM: {', '.join(kernels)}")
+    for canary in canaries(manifest):
+        console.print(f"{canary.name} has a KLD of {canary.tuned}; stock {canary.stock}. Shipped: {canary.shipped}.")
+    for remark in remarks(manifest):
+        console.print(Text(f"{remark.subject}: {remark.text}"))
     _print_findings(console, manifest.variants)
     for skipped in manifest.skipped:
         console.print(Text.assemble((f"{skipped.name} skipped: ", "yellow"), skipped.reason))

@@ -87,7 +87,7 @@ def gather_documents(store: Store, recipe: Recipe) -> dict[Part, Documents]:
     parts: dict[Part, Documents] = {
         "evaluation": _gather(store, recipe.evaluation, "evaluation", 3 * recipe.evaluation.positions)
     }
-    if recipe.gguf.imatrix == "compute" or _uses_modelopt(recipe):
+    if recipe.gguf.imatrix == "compute" or _uses_modelopt(recipe) or recipe.may_tune:
         parts["calibration"] = _gather(store, recipe.calibration, "calibration", recipe.calibration.tokens)
         calibrated = set(map(sha256_json, parts["calibration"].items))
         unseen = tuple(item for item in parts["evaluation"].items if sha256_json(item) not in calibrated)

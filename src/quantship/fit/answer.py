@@ -67,9 +67,7 @@ def _in_llama_cpp(layout: Layout, question: Question, context: int) -> dict[str,
     load = Load(context, question.slots, question.batch_tokens or Load.batch_tokens, cache, cache)
 
     def memories(load: Load) -> list[int]:
-        return [
-            gpu.memory_bytes - (Demand(layout, load).on_host(0).bytes if gpu.is_unified else 0) for gpu in question.gpus
-        ]
+        return split.memories_of(layout, load, question.gpus)
 
     def has_room(load: Load) -> bool:
         if not question.gpus:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from quantship.fit.demand import Demand, Share
+from quantship.fit.gpus import Device
 from quantship.fit.layout import CELL_PADDING, Layout, Load
 from quantship.units import MIB
 
@@ -84,6 +85,11 @@ def fits(layout: Layout, load: Load, gpu_bytes: Sequence[int], reserve_bytes: in
     """As `place` would say, without the search for the best split."""
     rooms = [usable_bytes(size, reserve_bytes) for size in gpu_bytes]
     return _Offload(Demand(layout, load), rooms, 0, True).has_room()
+
+
+def memories_of(layout: Layout, load: Load, gpus: Sequence[Device]) -> list[int]:
+    """Unified memory holds the host's part too."""
+    return [gpu.memory_bytes - (Demand(layout, load).on_host(0).bytes if gpu.is_unified else 0) for gpu in gpus]
 
 
 def largest_context(trained_tokens: int | None, load: Load, has_room: Callable[[Load], bool]) -> int:

@@ -16,7 +16,7 @@ from quantship.store.store import Store
 from quantship.toolchains.llama_cpp import LlamaCpp, ensure_llama_cpp
 from quantship.variant.gguf.found import model_of, open_headers, stem_of, variant_of
 from quantship.variant.gguf.types import obstacle, pinned_types
-from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4, NVFP4_GGUF, canonical_name
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4, NVFP4_GGUF, canonical_name, is_tuned
 
 _UNQUANTIZED = {"F32", "F16", "BF16"}
 
@@ -33,6 +33,9 @@ class Subject:
 
 def open_subject(store: Store, text: str, quant: str | None, engine: EngineName | None, recipe: Recipe) -> Subject:
     path, quant = Path(text).expanduser(), None if quant is None else canonical_name(quant)
+    if quant is not None and is_tuned(quant):
+        next_step = "Give its file, or release it as tuned:GPUS@CONTEXT, such as tuned:2x24GiB@8192, to make it fit."
+        raise InputError(f"The layout of {quant} is known only once it is made.", next_step)
     if quant is not None and quant not in (*CHECKPOINT_VARIANTS, NVFP4_GGUF) and not recipe.llama_cpp.is_fork:
         _require_type(quant, recipe, [*pinned_types(), *CHECKPOINT_VARIANTS])
     if path.is_dir() and not (path / "config.json").exists() and (inside := sorted(path.glob("*.gguf"))):

@@ -14,6 +14,7 @@ from quantship.recipe.gate import Limits
 from quantship.recipe.publish import RepoKind
 from quantship.source.card import SourceCard
 from quantship.target.machine import Machine
+from quantship.tuning.record import RepairTry, Tuning
 from quantship.variant.names import FP8, NVFP4
 
 MANIFEST_NAME = "manifest.json"
@@ -139,6 +140,10 @@ class VariantEntry(Frozen):
     """The memory that a GGUF is predicted to need. None in a manifest from before this key."""
     quantization: dict[str, JsonValue] | None = None
     """What ModelOpt did."""
+    tuning: Tuning | None = Field(default=None, exclude_if=lambda tuning: tuning is None)
+    repairs: tuple[RepairTry, ...] = Field(default=(), exclude_if=lambda tries: not tries)
+    layout: dict[str, str] | None = Field(default=None, exclude_if=lambda layout: layout is None)
+    """The types of a tuned or repaired GGUF's matrices."""
     w4a4_verified: bool | None = None
     engine: EngineName | None = None
     fidelity: Fidelity | None = None

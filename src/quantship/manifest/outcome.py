@@ -19,9 +19,10 @@ from quantship.manifest.model import Clearance, FileEntry, KnownIssue, RunEntry,
 from quantship.manifest.run import NOT_REACHED, NOT_TIMED, Run
 from quantship.profile.profile import EngineName
 from quantship.recipe.model import Recipe
-from quantship.store.step import StoredFile
+from quantship.store.step import StoredFile, label_of
 from quantship.target.machine import Machine
-from quantship.variant.gguf.artifact import Artifact, read_contents
+from quantship.tuning.record import Method, RepairTry, Tuning
+from quantship.variant.gguf.artifact import Artifact, read_contents, read_gguf
 from quantship.variant.modelopt.contents import read_export_contents
 from quantship.variant.modelopt.export import Export
 from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS
@@ -49,6 +50,7 @@ class FileFacts(Frozen):
     bits_per_weight: float | None = None
     layer_bits_per_weight: float | None = None
     type_shares: dict[str, float] | None = None
+    layout: dict[str, str] | None = None
 
 
 @dataclass
@@ -66,6 +68,8 @@ class Outcome:
     not_built_because: str | None = None
     facts: FileFacts | None = None
     """Of files that were read on another machine."""
+    tuning: Tuning | None = None
+    repairs: tuple[RepairTry, ...] = ()
 
     @property
     def failure(self) -> QuantshipError | None:
@@ -85,7 +89,7 @@ class Outcome:
         if isinstance(self.artifact, Export):
             return self.artifact.files
         files = self.artifact.files if self.artifact else ()
-        return {f"{self.name}/{file.path.name}" if len(files) > 1 else file.path.name: file for file in files}
+        return {f"{label_of(self.name)}/{file.path.name}" if len(files) > 1 else file.path.name: file for file in files}
 
     @property
     def stored_path(self) -> Path | None:
@@ -162,10 +166,24 @@ class Outcome:
             folder=folder,
             path=("." if isinstance(self.artifact, Export) else next(iter(self.files))) if released else None,
             quantization=self.quantization,
+            tuning=self.tuning,
+            repairs=self.repairs,
             runs=runs,
             **{name: getattr(runs[0], name) for name in ("engine", "speed", "transcripts") if runs},
             **{name: getattr(scored, name) for name in ("fidelity", "limits") if scored},
             **facts,
+        )
+
+    def as_try(self, raised: dict[str, str], method: Method | None = None) -> RepairTry:
+        reports = [run.report for run in self._required if run.report]
+        crash = [Finding(check="build", severity="error", message=self.failure.cause)] if self.failure else []
+        return RepairTry(
+            status="passed" if self.passed else "error" if self.failure else "rejected",
+            size_bytes=self.artifact.size_bytes if self.artifact else None,
+            kld=next((report.fidelity.kld for report in reports if report.fidelity), None),
+            raised=raised,
+            errors=(*crash, *errors_in([*self.findings, *(finding for each in reports for finding in each.findings)])),
+            method=method,
         )
 
     def file_facts(self) -> FileFacts:
@@ -178,6 +196,9 @@ class Outcome:
             facts["footprint"] = None if isinstance(artifact, Export) else footprint_of(artifact)
             names = ("parameters", "bits_per_weight", "layer_bits_per_weight", "type_shares")
             facts |= {name: getattr(contents, name) for name in names}
+            if isinstance(artifact, Artifact) and (self.tuning or self.repairs):
+                tensors = read_gguf(artifact).tensors.values()
+                facts["layout"] = {tensor.name: tensor.type_name for tensor in tensors if tensor.type_name != "F32"}
         return FileFacts(**facts)
 
     @property

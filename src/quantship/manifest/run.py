@@ -10,6 +10,7 @@ from quantship.manifest.model import FileEntry, RunEntry, SourceEntry
 from quantship.profile.profile import EngineName, Profile
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.hub import HubRepo
+from quantship.store.step import label_of
 from quantship.target.catalog import CPU
 from quantship.target.machine import Machine
 
@@ -45,7 +46,7 @@ class Run:
     def transcripts(self) -> str | None:
         # With the target, since a repo can hold the runs of several.
         target = "" if self.target == CPU else f"-{self.target}"
-        name = run_label(self.variant, self.engine, self.profile.name).replace(" ", "-") + target
+        name = run_label(label_of(self.variant), self.engine, self.profile.name).replace(" ", "-") + target
         return f"transcripts/{name}.jsonl" if self.report and self.report.transcripts else None
 
     def entry(self) -> RunEntry:

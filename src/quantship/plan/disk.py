@@ -12,9 +12,10 @@ from quantship.plan.low_disk import family, stays
 from quantship.plan.request import Request
 from quantship.source.source import Source
 from quantship.source.tensors import Shapes, mask_suffixes
+from quantship.tuning.memory import WIDEST_BLOCK, hessian_values
 from quantship.variant.modelopt.architecture import has_mamba, is_moe
-from quantship.variant.modelopt.names import is_linear
-from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, MODELOPT_VARIANTS, NVFP4, NVFP4_GGUF
+from quantship.variant.modelopt.names import experts_of, is_linear
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, MODELOPT_VARIANTS, NVFP4, NVFP4_GGUF, TUNED, is_tuned
 
 # Each as (for the release, for each variant).
 _PREFECT_BYTES = (5_000_000, 200_000)
@@ -46,6 +47,10 @@ class Estimates:
     def computes_imatrix(self) -> bool:
         return bool(self.request.variants.gguf_types) and self.request.recipe.gguf.imatrix == "compute"
 
+    def has_a_canary(self, variant: str) -> bool:
+        """A stock file of about its size, which is not among the variants."""
+        return is_tuned(variant) and variant.removeprefix(TUNED) not in self.request.variants.names
+
     def steps_of(self, variant: str) -> list[str]:
         """The files that it takes, in the order in which they are made."""
         if variant == NVFP4_GGUF:
@@ -64,14 +69,14 @@ def peak_disk_bytes(estimates: Estimates, *, low_disk: bool) -> int:
         peak = held + (sum(source.files[name] for name in source.weights) if mask_suffixes(source) else 0)
         held += _split_bytes(estimates, BASELINE) + sum(size for _, size in estimates.drafts)
         held += sizes[request.recipe.gate.reference] if request.recipe.gate.reference != BASELINE else 0
-    held += _measurements_bytes(estimates)
+    held += _measurements_bytes(estimates) + _hessians_bytes(estimates)
     files: dict[str, int] = {}
     done = set()
     for variant in sorted(request.variants.quants, key=MODELOPT_VARIANTS.__contains__):
         for name in (name for name in estimates.steps_of(variant) if name not in files):
             files[name] = sizes[name]
             peak = max(peak, held + sum(files.values()) + _rewritten_bytes(estimates, name))
-        files[variant] += _split_bytes(estimates, variant)
+        files[variant] += _split_bytes(estimates, variant) + (sizes[variant] if estimates.has_a_canary(variant) else 0)
         peak = max(peak, held + sum(files.values()))
         done.add(variant)
         if low_disk and not stays(request, variant):
@@ -93,6 +98,14 @@ def _rewritten_bytes(estimates: Estimates, name: str) -> int:
     config = estimates.request.source.text_config
     is_rewritten = name in CHECKPOINT_VARIANTS and (is_moe(config) or has_mamba(config))
     return min(estimates.sizes[name], _SHARD_BYTES) if is_rewritten else 0
+
+
+def _hessians_bytes(estimates: Estimates) -> int:
+    request = estimates.request
+    matrices = (shape[::-1] for name, shape in estimates.shapes.items() if len(shape) == 2 and not experts_of(name))
+    return (
+        2 * hessian_values(matrices, WIDEST_BLOCK) if request.variants.tuned and request.recipe.tuning.rounding else 0
+    )
 
 
 def _measurements_bytes(estimates: Estimates) -> int:

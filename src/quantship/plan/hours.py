@@ -43,6 +43,8 @@ _DOWNLOAD_BYTES_PER_S = 100e6
 _DISK_BYTES_PER_S = 500e6  # to load, hash or scan a file
 _CONVERT_WEIGHTS_PER_S = 35e6
 _QUANTIZE_WEIGHTS_PER_CORE_S = 3e6
+_ROUND_WEIGHTS_PER_CORE_S = 3e6
+_SENSITIVITY_PASSES = 4  # twice forward, once back, and the Hessians
 _EXPORT_WEIGHTS_PER_S = 15e6  # ModelOpt's packing, and the audit
 _EXPORT_GPU_SPEED_UP = 10
 _CALIBRATION_SLOWDOWN = 1.3  # of torch against llama.cpp's prefill
@@ -93,6 +95,11 @@ def seconds_by_stage(estimates: Estimates, machine: Machine) -> dict[str, float]
         model.serve(BASELINE, BASELINE, "vllm")
     if estimates.computes_imatrix:
         seconds["imatrix"] += recipe.calibration.tokens * model.speed(reference, "llama.cpp").prefill_seconds
+    if request.variants.tuned:
+        tokens = recipe.calibration.tokens * _SENSITIVITY_PASSES
+        seconds["tune"] += _TOOL_START_SECONDS + tokens * model.speed(BASELINE, None).prefill_seconds
+    for name in request.variants.tuned:
+        model.tune(name)
     for name in dict.fromkeys(name for variant in request.variants.quants for name in estimates.steps_of(variant)):
         model.make(name)
     for variant in request.variants.quants:
@@ -122,6 +129,13 @@ class _Model:
         else:
             self.seconds["quantize"] += self.parameters / (_QUANTIZE_WEIGHTS_PER_CORE_S * self.cores)
         self.seconds["gate"] += 2 * self.estimates.sizes[name] / _DISK_BYTES_PER_S
+
+    def tune(self, name: str) -> None:
+        """Beyond what any GGUF takes: the rounding, and the canary."""
+        rounding = self.parameters / (_ROUND_WEIGHTS_PER_CORE_S * self.cores) * self.recipe.tuning.rounding
+        canary = self.parameters / (_QUANTIZE_WEIGHTS_PER_CORE_S * self.cores)
+        canary += self.recipe.evaluation.positions * self.speed(name, "llama.cpp").prefill_seconds
+        self.seconds["tune"] += _TOOL_START_SECONDS + rounding + canary * self.estimates.has_a_canary(name)
 
     def serve(self, variant: str, file: str, engine: EngineName) -> None:
         request, recipe = self.estimates.request, self.recipe

@@ -15,18 +15,21 @@ from quantship.manifest.model import Skipped
 from quantship.manifest.previous import manifests_in
 from quantship.manifest.released import read_manifest
 from quantship.plan.engines import Engines, choose_engines
+from quantship.plan.gguf_size import shapes_from_file_size
+from quantship.plan.tuned import tuned_bits
 from quantship.profile.profile import profiles_for
-from quantship.recipe.gate import Depth, GateSettings
+from quantship.recipe.gate import Depth, GateSettings, Limits
 from quantship.recipe.load import DEFAULT_RECIPE, load_recipe
 from quantship.recipe.model import DATASET_PREFIX, Recipe
 from quantship.source.source import Source, resolve_source
 from quantship.source.tensors import read_shapes
 from quantship.target.machine import Machine, this_machine
 from quantship.toolchains.llama_cpp_source import require_checkout
+from quantship.tuning.goal import Kld, Stock, goal_of
 from quantship.variant.gguf.types import obstacle, pinned_types
 from quantship.variant.modelopt.obstacles import obstacle as modelopt_obstacle
 from quantship.variant.modelopt.obstacles import warnings as modelopt_warnings
-from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, MODELOPT_VARIANTS, canonical_name
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, MODELOPT_VARIANTS, canonical_name, is_tuned
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,18 @@ class Selection:
 
     @property
     def gguf_types(self) -> tuple[str, ...]:
-        """Those that llama-quantize makes."""
+        """Those that llama-quantize makes, tuned ones too."""
         return tuple(name for name in self.quants if name not in MODELOPT_VARIANTS)
+
+    @property
+    def tuned(self) -> tuple[str, ...]:
+        return tuple(filter(is_tuned, self.names))
 
     def narrowed_to(self, known: Collection[str] | None, recipe: Recipe) -> "Selection":
         choices = None if known is None else [*known, *MODELOPT_VARIANTS]
-        return self.without({name: obstacle(name, recipe, choices) for name in self.gguf_types})
+        goals = (goal_of(name, known) for name in self.tuned)
+        types = [*(goal.name for goal in goals if isinstance(goal, Stock)), *self.gguf_types]
+        return self.without({name: obstacle(name, recipe, choices) for name in types if not is_tuned(name)})
 
     def without(self, errors: Mapping[str, QuantshipError | None]) -> "Selection":
         obstacles = {name: error for name, error in errors.items() if error}
@@ -136,7 +145,7 @@ def read_wish(
     selection = Selection(names, are_defaults).narrowed_to(known, settings)
     gate = with_canonical_limits(settings.gate).model_copy(update={"depth": depth or settings.gate.depth})
     Selection(tuple(gate.limits_by_variant), are_defaults=False).narrowed_to(known, Recipe())
-    settings = settings.model_copy(update={"variants": names, "gate": gate})
+    settings = settings.model_copy(update={"variants": names, "gate": _with_the_goals(gate, selection)})
     chosen_probes(gate)
     _require_files(settings)
     if gate.reference != BASELINE and BASELINE in names:
@@ -147,8 +156,10 @@ def read_wish(
     _require_a_use_for_the_text(settings, names)
     resolved = resolve_source(source, settings.source)
     require_context(settings.benchmark, resolved.context_tokens, is_headline_fixed=False)
-    if resolved.is_local:
-        read_shapes(resolved)  # refuses a truncated file
+    if resolved.is_local or selection.tuned:
+        shapes = read_shapes(resolved) or shapes_from_file_size(resolved)  # refuses a truncated file
+        for name in selection.tuned:
+            tuned_bits(name, resolved, shapes, settings)
     return Wish(resolved, settings, selection)
 
 
@@ -162,6 +173,18 @@ def require_a_destination(request: Request, owner: str | None) -> None:
 
 def with_canonical_limits(gate: GateSettings) -> GateSettings:
     limits = {canonical_name(name): value for name, value in gate.limits_by_variant.items()}
+    return gate.model_copy(update={"limits_by_variant": limits})
+
+
+def _with_the_goals(gate: GateSettings, selection: Selection) -> GateSettings:
+    """A file that was tuned for a limit on the KL divergence is held to it."""
+    limits = dict(gate.limits_by_variant)
+    for name in selection.tuned:
+        if isinstance(goal := goal_of(name), Kld):
+            own = limits.get(name, Limits())
+            limits[name] = own.model_copy(
+                update={"max_kld": min(goal.limit, own.max_kld or gate.limits.max_kld or goal.limit)}
+            )
     return gate.model_copy(update={"limits_by_variant": limits})
 
 
@@ -181,7 +204,7 @@ def _with_options(recipe: Recipe, quants: Sequence[str] | None, calibration: str
 
 
 def _require_a_use_for_the_text(recipe: Recipe, variants: Collection[str]) -> None:
-    is_used = recipe.gguf.imatrix == "compute" or any(name in MODELOPT_VARIANTS for name in variants)
+    is_used = recipe.gguf.imatrix == "compute" or recipe.may_tune or any(name in MODELOPT_VARIANTS for name in variants)
     if not is_used and (recipe.calibration.file or recipe.calibration.dataset):
         raise InputError(
             "The calibration text would go unused, since the recipe computes no importance matrix.",

@@ -25,10 +25,11 @@ from quantship.store.store import Store
 from quantship.target.machine import this_machine
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.gguf.quantize import CONTROL
+from quantship.variant.gguf.types import pinned_types
 from quantship.variant.modelopt.export import Export
 from quantship.variant.names import FP8, NVFP4
 
-_STEPS_WITH_WEIGHTS = ("quantize", "split", "repack")
+_STEPS_WITH_WEIGHTS = ("quantize", "split", "repack", "tune", "repair")
 
 
 class Uploads:
@@ -97,8 +98,12 @@ class Uploads:
 
     def _discard(self, names: set[str]) -> None:
         is_done = names.intersection(self.request.variants.names) <= self._done
+        needed = {*self.request.variants.names, self.request.recipe.gate.reference, NVFP4} - (
+            self._done & set(pinned_types())
+        )
         for step in self.store.steps():
-            is_spent = step.variant.startswith(CONTROL) or (is_done and step.variant in names)
+            is_canary = step.kind == "quantize" and self.request.variants.tuned and step.variant not in needed
+            is_spent = step.variant.startswith(CONTROL) or is_canary or (is_done and step.variant in names)
             if step.kind in _STEPS_WITH_WEIGHTS and is_spent:
                 try:
                     if not self.store.discard(step):

@@ -14,6 +14,7 @@ from quantship.target.catalog import known_targets
 # The folders of a path that stands alone, or inside an option such as -DX=/a/b or -I/a/b.
 _FOLDERS = re.compile(r"(?:^|(?<=[\s=;])|(?<=-[IL]))(?:file:|~)?/[^=;]*/(?=[^/])")
 _FOLDERS_IN_JSON = re.compile(r'(?<=")~?/[^"]*/(?=[^/"])')
+_SPACE_IN_A_GOAL = re.compile(r"(?<=[:@<=+]) +|(?<! ) +(?=[:@<=+])|(?<=\d) +(?=([kmgt]i?b|bpw)\b)", re.IGNORECASE)
 _SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS)_KEY)$", re.IGNORECASE)
 
 
@@ -64,6 +65,19 @@ def split_names(value: object) -> object:
     return value
 
 
+def split_variants(value: object) -> object:
+    """A goal may hold spaces, and YAML reads `tuned: Q4_K_M` as a mapping."""
+
+    def as_text(name: object) -> object:
+        if isinstance(name, dict) and [str(key).lower() for key in name] == ["tuned"]:
+            name = f"tuned:{next(iter(name.values()))}"
+        return _SPACE_IN_A_GOAL.sub("", name) if isinstance(name, str) else name
+
+    return split_names(
+        [as_text(name) for name in value] if isinstance(value, list | tuple) else as_list(as_text(value))
+    )
+
+
 def _local_if_dotted(name: str, info: ValidationInfo) -> str:
     return str(beside_the_recipe(Path(name), info)) if name.startswith((".", "~")) else name
 
@@ -94,6 +108,7 @@ NameOrPath = Annotated[str, AfterValidator(_local_if_dotted), Private]
 """One that starts with . or ~ is a path, from the recipe's folder."""
 Packages = Annotated[tuple[NameOrPath, ...], BeforeValidator(as_list)]
 Names = Annotated[tuple[str, ...], BeforeValidator(split_names)]
+VariantNames = Annotated[tuple[str, ...], BeforeValidator(split_variants)]
 TargetName = Annotated[str, AfterValidator(_known_target)]
 TargetNames = Annotated[tuple[TargetName, ...], BeforeValidator(split_names)]
 Word = Annotated[str, BeforeValidator(_as_word), Private]

@@ -15,7 +15,7 @@ from quantship.locations import CONFIGS
 from quantship.recipe.model import Recipe
 from quantship.text_files import read_text
 from quantship.variant.gguf.types import pinned_types
-from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4_GGUF, canonical_name
+from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4_GGUF, canonical_name, is_tuned
 
 DEFAULT_RECIPE = "default"
 KeyPath = tuple[str, ...]
@@ -128,7 +128,9 @@ def _unserved_variants(recipe: Recipe, document: Document) -> Iterator[Problem]:
         parts |= {("overrides", str(position)): override for position, override in enumerate(serving.overrides)}
         for place, part in parts.items():
             key = document.nearest(("serve", engine, *place, "variants"))
-            for name in (name for name in part.variants if canonical_name(name) not in known):
+            for name in part.variants:
+                if canonical_name(name) in known or (engine == "llama_cpp" and is_tuned(canonical_name(name))):
+                    continue
                 hint = did_you_mean(name, known).strip() or f"It serves {', '.join(known)}."
                 yield key, f"{key_name(key)}: {engine} serves no variant {name}. {hint}"
 

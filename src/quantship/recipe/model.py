@@ -18,11 +18,11 @@ from quantship.frozen import Frozen
 from quantship.recipe.benchmark import BenchmarkSettings
 from quantship.recipe.fields import (
     LocalPath,
-    Names,
     Packages,
     Private,
     Strings,
     TargetNames,
+    VariantNames,
     beside_the_recipe,
     switch_word,
     upper,
@@ -31,7 +31,9 @@ from quantship.recipe.gate import GateSettings
 from quantship.recipe.modelopt import ModelOptSettings
 from quantship.recipe.publish import PublishSettings
 from quantship.recipe.serve import ServeSettings
+from quantship.recipe.tuning import RepairSettings, TuningSettings
 from quantship.recipe.vllm import VllmSettings
+from quantship.variant.names import canonical_name, is_tuned
 
 DATASET_PREFIX = "hf://datasets/"
 
@@ -129,7 +131,7 @@ class ResourceSettings(Frozen):
 
 class Recipe(Frozen):
     version: Literal[1] = 1
-    variants: Annotated[Names, Field(min_length=1)] | None = None
+    variants: Annotated[VariantNames, Field(min_length=1)] | None = None
     """Left out, the default recipe's."""
     targets: TargetNames = ()
     """The machines that the release is meant for. Lint and the service cover all; a local run, its own."""
@@ -138,6 +140,8 @@ class Recipe(Frozen):
     evaluation: Evaluation = Evaluation()
     gguf: GgufSettings = GgufSettings()
     modelopt: ModelOptSettings = ModelOptSettings()
+    tuning: TuningSettings = TuningSettings()
+    repair: RepairSettings = RepairSettings()
     gate: GateSettings = GateSettings()
     benchmark: BenchmarkSettings = BenchmarkSettings()
     llama_cpp: LlamaCppSettings = LlamaCppSettings()
@@ -152,6 +156,10 @@ class Recipe(Frozen):
         if not isinstance(data, dict):
             return data
         return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+    @property
+    def may_tune(self) -> bool:
+        return bool(self.repair.tries) or any(is_tuned(canonical_name(name)) for name in self.variants or ())
 
     def public(self) -> dict[str, Any]:
         """The recipe without local folders and credentials."""

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_
 
 from quantship.errors import did_you_mean
 from quantship.frozen import Frozen
-from quantship.recipe.fields import Environment, NameOrPath, Names, Options, TargetNames, Word, lower
+from quantship.recipe.fields import Environment, NameOrPath, Names, Options, TargetNames, VariantNames, Word, lower
 
 DEFAULT_PROFILE = "default"
 Label = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -64,7 +64,7 @@ class Speculation(Feature):
     tokens: PositiveInt = 3
     options: Options = Field(default_factory=dict)
     """Further keys of vLLM's speculative JSON."""
-    variants: Names = ()
+    variants: VariantNames = ()
     """Left out, all."""
 
     @model_validator(mode="after")
@@ -79,7 +79,7 @@ class Speculation(Feature):
 class Override(Flags):
     """Applies where every condition that is given holds."""
 
-    variants: Names = ()
+    variants: VariantNames = ()
     targets: TargetNames = ()
     speculative: Names = ()
     options: Options = Field(default_factory=dict)

@@ -20,7 +20,7 @@ from quantship.store.store import Builder, Store
 
 Cargo = tuple[FileEntry, ...]
 # What makes or reads files alike on every machine. Splitting is left out, since it is cheaper than a second transfer.
-_TRAVELLING = ("convert", "corpus", "describe", "imatrix", "quantize", "repack", "scan")
+_TRAVELLING = ("convert", "corpus", "describe", "imatrix", "quantize", "repack", "repair", "scan", "tune")
 
 
 def send(store: Store, shared: Shared, title: str, files: Mapping[str, StoredFile]) -> Cargo:

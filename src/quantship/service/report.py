@@ -23,6 +23,7 @@ from quantship.source.selection import LICENCE_PATTERNS, matching
 from quantship.store.step import StoredFile
 from quantship.store.store import Store
 from quantship.target.machine import Machine, this_machine
+from quantship.tuning.record import RepairTry
 from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.gguf.imatrix import IMATRIX_NAME
 from quantship.variant.modelopt.export import Export
@@ -36,6 +37,7 @@ class Built(Frozen):
     steps: dict[str, Cargo]
     """By their keys."""
     unbuilt: dict[str, Failure]
+    repairs: dict[str, tuple[RepairTry, ...]] = Field(default_factory=dict)
 
 
 class Measured(Frozen):

@@ -109,6 +109,10 @@ def _metrics(baseline: VariantEntry, variant: VariantEntry, run: RunEntry | None
         kld = "top_k_kld" if fidelity.method == "top-k estimate" else "kld"
         for name, value in fidelity.model_dump(exclude={"method"}).items():
             metrics[f"quality/{name.replace('kld', kld)}{'_nats' if 'kld' in name else ''}"] = value
+    if tuning := variant.tuning:
+        metrics |= {"tuning/tuned_kld_nats": tuning.tuned.kld, "tuning/stock_kld_nats": tuning.stock.kld}
+    if variant.repairs:
+        metrics["tuning/repairs"] = len(variant.repairs) - 1
     if speed := result.speed:
         yardstick = _yardstick(baseline, run).speed
         for phase in ("decode", "prefill"):

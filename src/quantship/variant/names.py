@@ -1,5 +1,7 @@
 """The names of variants."""
 
+import re
+
 BASELINE = "BF16"
 NVFP4 = "NVFP4"
 FP8 = "FP8"
@@ -8,6 +10,8 @@ CHECKPOINT_VARIANTS = (NVFP4, FP8)
 NVFP4_GGUF = "NVFP4_GGUF"
 """The NVFP4 checkpoint, repacked by llama.cpp's converter."""
 MODELOPT_VARIANTS = (*CHECKPOINT_VARIANTS, NVFP4_GGUF)
+TUNED = "tuned:"
+"""How the name of a tuned GGUF begins. Its goal follows."""
 
 _ALIASES = {"Q2": "Q2_K", "Q6": "Q6_K", "Q8": "Q8_0"} | {
     f"Q{bits}{suffix}": f"Q{bits}_K_M" for bits in (3, 4, 5) for suffix in ("", "_K")
@@ -18,6 +22,20 @@ def uses_imatrix(name: str) -> bool:
     return name not in (BASELINE, *MODELOPT_VARIANTS)
 
 
+def is_tuned(name: str) -> bool:
+    return name.startswith(TUNED)
+
+
 def canonical_name(name: str) -> str:
+    if is_tuned(words := "".join(name.lower().split())):
+        return TUNED + _canonical_goal(words.removeprefix(TUNED))
     name = name.strip().upper().replace("-", "_")
     return _ALIASES.get(name, name)
+
+
+def _canonical_goal(goal: str) -> str:
+    if "@" not in goal and not re.match(r"[\d.]|kld|tuned", goal):
+        return canonical_name(goal)
+    goal = re.sub(r"^kld(<=|<|:|=)?", "kld=", goal.replace("_", "-"))
+    goal = re.sub(r"(?<=@)(\d{1,6})k$", lambda match: str(1024 * int(match[1])), goal)
+    return re.sub(r"(?<=\d)([kmgt])(i?)b?(?![\w-])", lambda match: f"{match[1].upper()}{match[2]}B", goal)

@@ -27,6 +27,10 @@ class CannotRunError(Exception):
     """The reason and the next step, in words that can be published."""
 
 
+class RefusedError(CannotRunError):
+    """It lies in the model or the recipe, and would be the same in another run."""
+
+
 def run_in_transformers(
     store: Store,
     toolchain: Toolchain,
@@ -36,10 +40,11 @@ def run_in_transformers(
     script: str,
     request: Mapping[str, object],
     weight_bytes: int | None = None,
+    needed_bytes: int | None = None,
 ) -> tuple[Output, dict[str, Any]]:
     """What transformers cannot do is stored like a result. A lack of memory and a crash are not."""
     weight_bytes = weight_bytes or sum(checkpoint.source.files[name] for name in checkpoint.source.weights)
-    needed = _FIXED_BYTES + _WORKING_SHARE * weight_bytes
+    needed = needed_bytes or _FIXED_BYTES + _WORKING_SHARE * weight_bytes
     _require(needed, total_memory_bytes(), "the machine has", "Run it on a larger machine.")
 
     def run(job: Job) -> None:
@@ -60,7 +65,7 @@ def run_in_transformers(
         raise CannotRunError(f"{error.cause} Its log is in logs/{step.kind} of quantship's home.") from error
     result: dict[str, Any] = json.loads(output.files[RESULT].path.read_bytes())
     if "refusal" in result:
-        raise CannotRunError(_explained(result, checkpoint, allow_code, toolchain))
+        raise RefusedError(_explained(result, checkpoint, allow_code, toolchain))
     return output, result
 
 

@@ -16,6 +16,7 @@ _FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 _FALLBACK_BELOW_4_BITS = "Q4_0"
 _TYPE_IN_NAME = re.compile(r"(?<![A-Z0-9])(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}(?![A-Z0-9]))*|(?:NV|MX)FP4|B?F(?:16|32)$)")
 _TYPE_OF_SOMETHING_ELSE = re.compile(r"(?<![a-z])(from|via|emb|out|ffn|attn|tensor)", re.IGNORECASE)
+_STATED_BITS, _STATED_TOLERANCE = re.compile(r"-(?:tuned-.+|repaired)-(\d+\.\d\d)bpw$"), 0.01
 # Sources are published in these, and llama-quantize can leave them as they are under any name.
 _SOURCE_TYPES = ("MXFP4", "NVFP4", "F8_E4M3")
 # Shares of the promised bits. Below 4 bits, publishers mix freely within a family of types.
@@ -32,6 +33,12 @@ def check_bits(artifact: Artifact, gguf: Gguf, reference: Gguf | None) -> Iterat
     shares = ", ".join(f"{name} {share:.0%}" for name, share in type_shares(matrices).items() if share >= 0.005)
     holds = f"{bits_per_weight(tensors):.2f} bits per weight, and {bits_per_weight(matrices):.2f} in its layers"
     yield Finding(check=CHECK, severity="info", message=f"It holds {holds} ({shares}).")
+    if stated := _STATED_BITS.search(stem_of(artifact.path)):
+        # A tuned file's types are chosen one by one, so its name promises only their sum.
+        if abs(float(stated[1]) - bits_per_weight(tensors)) > _STATED_TOLERANCE:
+            message = f"Its name says {stated[1]} bits per weight, and it holds {bits_per_weight(tensors):.2f}."
+            yield Finding(check=CHECK, severity="error", message=f"{message} Name it for what it is.")
+        return
     names = (gguf.declared_type, _type_in_name(stem_of(artifact.path)), artifact.variant)
     claims: dict[str, str] = {}
     for name in filter(None, names):

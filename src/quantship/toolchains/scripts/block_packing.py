@@ -34,7 +34,9 @@ def pack(kind: block_formats.Format, rounded: block_formats.Rounded) -> Array:
     return np.concatenate([field.astype(np.uint8) for field in fields], axis=1).reshape(rounded.levels.shape[1], -1)
 
 
-def _super_block(name: str, codes: Array, scales: Array, offsets: Array, unit: Array, offset_unit: Array) -> list[Array]:
+def _super_block(
+    name: str, codes: Array, scales: Array, offsets: Array, unit: Array, offset_unit: Array
+) -> list[Array]:
     biased = scales + 32
     if name == "Q2_K":
         return [scales | offsets << 4, _bits(codes, 2, 32), unit, offset_unit]

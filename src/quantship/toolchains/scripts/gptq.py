@@ -126,9 +126,7 @@ def round_slabs(
         yield factor.order[turns], rounded
 
 
-def round_rows(
-    kind: block_formats.Format, rows: Tensor, factors: list[Factor]
-) -> tuple[block_formats.Rounded, Tensor]:
+def round_rows(kind: block_formats.Format, rows: Tensor, factors: list[Factor]) -> tuple[block_formats.Rounded, Tensor]:
     """Gives also each row's squared error, as the Hessian weighs it."""
     weights = rows.T.contiguous()
     scale_units, offset_units = kind.units(weights)
@@ -158,8 +156,8 @@ def plain_losses(kind: block_formats.Format, rows: Tensor, importance: Tensor) -
         return values.T.reshape(-1, kind.group, len(rows)).transpose(0, 1).reshape(kind.group, -1)
 
     weights, costs = by_group(rows), by_group(importance)
-    units = (unit.flatten() for unit in kind.units(rows.T.contiguous()))
-    errors = _Trial(kind, weights).best(weights, *units, costs=costs, feedback=None)[1]
+    scale_units, offset_units = (unit.flatten() for unit in kind.units(rows.T.contiguous()))
+    errors = _Trial(kind, weights).best(weights, scale_units, offset_units, costs, feedback=None)[1]
     return (costs * errors.square()).sum(0).reshape(-1, len(rows)).sum(0)
 
 

@@ -77,7 +77,8 @@ class Walk:
 
     def _watch(self, tokens: Tensor) -> tuple[Tensor, int]:
         """One ordinary pass. Gives the last layer's output, and the size of the vocabulary."""
-        self.calls, last = [], []
+        last: list[Tensor] = []
+        self.calls = []
 
         def note(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
             if any(call.layer is layer for call in self.calls):

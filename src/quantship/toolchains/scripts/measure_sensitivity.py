@@ -111,14 +111,21 @@ def _settle(match: gguf_rows.Match, sums: curvature.Curvature, tokens: int) -> d
         gptq.Factors(factors, [factor for factor, _ in by_rows]).save(Path(f"{matrix.name}.pt"))
         remains = sum(share for _, share in by_rows) / len(by_rows) if by_rows else 1
 
-    def damage(kind: block_formats.Format) -> float:
-        if factors:
-            return remains * float(to_kld @ gptq.round_rows(kind, rows, factors)[1])
-        return float(to_kld @ gptq.plain_losses(kind, rows, sums.diagonals[experts[drawn]]))
+    plain = importance = sums.diagonals[experts[drawn]]
+    if factors:
+        # Compensation leaves each column about the error of plain rounding, at a lower cost.
+        importance = remains * torch.cat([factor.costs[factor.order.argsort()] for factor in factors]).expand_as(rows)
+
+    def damage(kind: block_formats.Format, importance: Tensor) -> float:
+        return float(to_kld @ gptq.plain_losses(kind, rows, importance))
 
     kinds = (kind for kind in block_formats.FORMATS.values() if not matrix.width % kind.block)
     with torch.inference_mode():
-        return {"source_name": match.weight, "damage": {kind.name: damage(kind) for kind in kinds}}
+        return {
+            "source_name": match.weight,
+            "damage": {kind.name: damage(kind, importance) for kind in kinds},
+            "plain": damage(block_formats.FORMATS["Q4_0"], plain),
+        }
 
 
 def _row_factors(own: Tensor, sums: curvature.Curvature, tokens: int) -> Iterator[tuple[gptq.RowFactor, float]]:

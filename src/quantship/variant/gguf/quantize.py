@@ -1,6 +1,7 @@
 """Quantizes the baseline, and splits a file that is too large for the Hub."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from quantship.process import COUNTER, Job
 from quantship.store.step import Step, StoredFile
@@ -46,14 +47,7 @@ def _quantize(
     name = f"{baseline.model}-{variant}.gguf"
 
     def run(job: Job) -> None:
-        link = job.folder / IMATRIX_NAME
-        if imatrix:
-            link.symlink_to(imatrix.path)
-        # The converter leaves some sources' tensors quantized, such as gpt-oss's experts.
-        flags = ["--allow-requantize", *options, *(["--imatrix", link.name] if imatrix else [])]
-        command = [llama.tool("llama-quantize"), *flags, baseline.path, job.folder / name, kind, llama.working_threads]
-        job.run("llama-quantize", command, meter=COUNTER)
-        link.unlink(missing_ok=True)
+        run_quantizer(job, llama, baseline, job.folder / name, kind, imatrix, options)
 
     inputs = {
         "baseline": baseline.digest,
@@ -65,6 +59,19 @@ def _quantize(
     }
     output = store.run(Step("quantize", baseline.model, variant, inputs, cores), run)
     return replace(baseline, variant=variant, files=(output.files[name],))
+
+
+def run_quantizer(
+    job: Job, llama: LlamaCpp, baseline: Artifact, path: Path, kind: str, imatrix: StoredFile | None, options: list[str]
+) -> None:
+    link = job.folder / IMATRIX_NAME
+    if imatrix:
+        link.symlink_to(imatrix.path)
+    # The converter leaves some sources' tensors quantized, such as gpt-oss's experts.
+    flags = ["--allow-requantize", *options, *(["--imatrix", link.name] if imatrix else [])]
+    command = [llama.tool("llama-quantize"), *flags, baseline.path, path, kind, llama.working_threads]
+    job.run("llama-quantize", command, meter=COUNTER)
+    link.unlink(missing_ok=True)
 
 
 def split(store: Store, llama: LlamaCpp, artifact: Artifact, above_gb: float) -> Artifact:

@@ -1,0 +1,83 @@
+"""The types that each of a model's tensors can take, and what a choice of them weighs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from quantship.tuning.catalog import bits_of, catalog, types_for
+from quantship.variant.gguf.artifact import EMBEDDING, OUTPUT, Gguf, bits_per_weight
+from quantship.variant.gguf.header import TENSOR_TYPES, Tensor
+
+Layout = Mapping[str, str]
+"""The types of the tensors that llama-quantize takes, by their names."""
+FLOATS = ("BF16", "F16", "F32")
+_ALIGNMENT = 32
+_QUANTIZER_KEYS_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Menu:
+    baseline: Gguf
+    options: Mapping[str, list[str]]
+    """The smallest first."""
+
+    @classmethod
+    def of(cls, baseline: Gguf, quantized: Gguf, output_type: str | None) -> "Menu":
+        """`quantized` shows which tensors llama-quantize takes. What the source has quantized stays as it is."""
+        options = {
+            name: types_for(tensor.shape[0]) if tensor.type_name in FLOATS else [tensor.type_name]
+            for name, tensor in baseline.tensors.items()
+            if quantized.tensors[name].type_name != tensor.type_name
+        }
+        if output_type and (output := OUTPUT if OUTPUT in baseline.tensors else EMBEDDING) in options:
+            larger = [name for name in options[output] if bits_of(name) >= bits_of(output_type)]
+            options[output] = [output_type] if output_type in (*options[output], *FLOATS) else larger[:1]
+        return cls(baseline, options)
+
+    @property
+    def smallest(self) -> Layout:
+        return {name: types[0] for name, types in self.options.items()}
+
+    @property
+    def largest(self) -> Layout:
+        return {name: types[-1] for name, types in self.options.items()}
+
+    @property
+    def weights(self) -> int:
+        return sum(tensor.weights for tensor in self.baseline.tensors.values())
+
+    @property
+    def header_bytes(self) -> int:
+        """At most."""
+        return min(tensor.offset for tensor in self.baseline.tensors.values()) + _QUANTIZER_KEYS_BYTES
+
+    def layout_of(self, gguf: Gguf) -> Layout:
+        return {name: gguf.tensors[name].type_name for name in self.options}
+
+    def gguf(self, layout: Layout) -> Gguf:
+        changed = {name: self.tensor(name, type_name) for name, type_name in layout.items()}
+        return replace(self.baseline, tensors=self.baseline.tensors | changed)
+
+    def tensor(self, name: str, type_name: str) -> Tensor:
+        tensor, kind = self.baseline.tensors[name], TENSOR_TYPES[type_name]
+        return replace(tensor, type_name=type_name, size_bytes=tensor.weights // kind.block_weights * kind.block_bytes)
+
+    def bits_per_weight(self, layout: Layout) -> float:
+        return bits_per_weight(list(self.gguf(layout).tensors.values()))
+
+    def decode_cost(self, name: str, type_name: str) -> float:
+        """An embedding is only looked up, and a token reads few of a layer's experts."""
+        tensor, gguf = self.baseline.tensors[name], self.baseline
+        share = float(name != EMBEDDING or OUTPUT not in gguf.tensors)
+        if name.endswith("_exps.weight"):
+            share = (gguf.integer(f"{gguf.architecture}.expert_used_count") or tensor.shape[-1]) / tensor.shape[-1]
+        nearest = min(catalog().types, key=lambda known: (known != type_name, abs(bits_of(known) - bits_of(type_name))))
+        return share * tensor.weights * catalog().types[nearest].decode
+
+
+def padded_bytes(tensor: Tensor) -> int:
+    return -(-tensor.size_bytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def data_bytes(gguf: Gguf) -> int:
+    """A file's size, less its header."""
+    return sum(map(padded_bytes, gguf.tensors.values()))

@@ -1,0 +1,42 @@
+"""Usage: python -m tests.benchmarks.type_speed BF16.gguf
+
+Prints the `decode` figures of configs/tuning.yaml. The model's rows must be multiples of 256.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from subprocess import run
+
+from quantship.recipe.model import LlamaCppSettings
+from quantship.toolchains.llama_cpp import ensure_llama_cpp
+from quantship.tuning.catalog import YARDSTICK, catalog
+
+
+def seconds_per_token(llama, name, path):
+    run([llama.tool("llama-quantize"), "--pure", sys.argv[1], path, name], capture_output=True, check=True)
+    command = [
+        llama.tool("llama-bench"),
+        "-m",
+        path,
+        "-t",
+        str(llama.threads),
+        "-p",
+        "0",
+        "-n",
+        "64",
+        "-r",
+        "5",
+        "-o",
+        "json",
+    ]
+    return 1 / max(json.loads(run(command, capture_output=True, check=True).stdout)[0]["samples_ts"])
+
+
+if __name__ == "__main__":
+    llama = ensure_llama_cpp(LlamaCppSettings())
+    with tempfile.TemporaryDirectory() as scratch:
+        seconds = {name: seconds_per_token(llama, name, Path(scratch, "pure.gguf")) for name in catalog().types}
+    for name, each in seconds.items():
+        print(f"{name}: {each / seconds[YARDSTICK]:.2f}")

@@ -1,0 +1,17 @@
+"""Tunes through the library, without Prefect or the gate."""
+
+from quantship.corpus.text import gather_documents, render_corpus
+from quantship.plan.request import make_request
+from quantship.source.checkpoint import obtain
+from quantship.tuning.tuner import Tuner
+from quantship.variant.gguf.convert import convert
+from quantship.variant.gguf.imatrix import compute_imatrix
+
+
+def tuner_for(store, llama, source, recipe="default"):
+    request = make_request(str(source), str(recipe), ["tuned:Q4_K_M"])
+    checkpoint, settings = obtain(store, request.source), request.recipe
+    corpus = render_corpus(store, llama, checkpoint, settings, gather_documents(store, settings))
+    bf16 = convert(store, llama, checkpoint, settings)
+    imatrix = compute_imatrix(store, llama, bf16, corpus.calibration) if settings.gguf.imatrix == "compute" else None
+    return Tuner(store, llama, settings, checkpoint, corpus, bf16, imatrix)
