@@ -1,5 +1,6 @@
 """How the work on one layer is cut to stay under tuning.memory."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -50,6 +51,6 @@ def cut_for(shapes: Mapping[str, Shape], tokens: int, cap: int, loaded_bytes: in
 
 
 def hessian_values(shapes: Iterable[Shape], block: int) -> int:
-    """Of columns, and of rows where they are no more. Experts have none."""
-    sides = (side for shape in shapes if len(shape) == 2 for side in shape if side <= shape[0])
-    return sum(side * -(-side // -(-side // block)) for side in sides)
+    """Experts have none."""
+    widths = (shape[0] for shape in shapes if len(shape) == 2)
+    return sum(width * math.ceil(width / math.ceil(width / block)) for width in widths)

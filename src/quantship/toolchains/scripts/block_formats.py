@@ -58,13 +58,13 @@ class Format:
         low, high = weights.amin(0), weights.amax(0)
         reaches, phases = _trials(self, weights.device)
         if not self.has_offset:
-            scales = self._stored(torch.where(high > -low, high, low) / reaches, scale_unit)
+            scales = self.stored(torch.where(high > -low, high, low) / reaches, scale_unit)
             return scales, torch.zeros_like(scales)
         low = low.clamp(max=0) if self.scale_range else low
-        scales = self._stored((high - low) / reaches, scale_unit)
-        return scales, self._stored(scales * scale_unit * (self.highest / 2 + phases) - (high + low) / 2, offset_unit)
+        scales = self.stored((high - low) / reaches, scale_unit)
+        return scales, self.stored(scales * scale_unit * (self.highest / 2 + phases) - (high + low) / 2, offset_unit)
 
-    def _stored(self, values: Tensor, unit: Tensor) -> Tensor:
+    def stored(self, values: Tensor, unit: Tensor) -> Tensor:
         return (values * reciprocal(unit)).round_().clamp_(*self.scale_range) if self.scale_range else as_half(values)
 
 

@@ -1,7 +1,7 @@
 """Takes over a model's matrix products, to learn from their inputs and gradients what an error in a weight costs.
 
 With gradients g whose covariance is the Fisher information, an error E in a matrix adds the sum of (g E x)^2 / 2 over
-the tokens to the KL divergence. That is taken apart into a Hessian of the columns and one of the rows.
+the tokens to the KL divergence. That is taken apart into a Hessian of the columns, and each row's share.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,6 +12,7 @@ import torch
 Tensor = Any
 LOOKUP, PRODUCT = "lookup", "product"
 _SLAB_WEIGHTS = 1 << 25
+_INPUT_BLOCKS, _INPUT_LEVELS = (32, 256), 127
 
 
 class Curvature:
@@ -22,22 +23,26 @@ class Curvature:
         self.dtype = dtype
         self.shares = torch.zeros(*experts or [1], rows, device=device)
         self.diagonals = torch.zeros(len(self.shares), width, device=device)
+        self.input_costs = {size: torch.zeros((), device=device) for size in _INPUT_BLOCKS if not width % size}
+        """llama.cpp rounds a product's input to 8 bits, in the weights' own blocks. An outlier spoils all of one."""
         widths = block_widths(width, block) if block and not experts else []
-        # Where a matrix widens, its rows' gradients hardly go together.
-        heights = block_widths(rows, block) if widths and rows <= width and not rows % 32 else []
         self.columns = [torch.zeros(each, each, device=device) for each in widths]
-        self.rows = [torch.zeros(each, each, device=device) for each in heights]
 
     def add_product(self, expert: int, inputs: Tensor, gradients: Tensor) -> None:
         squares, sizes = gradients.square(), inputs.square().sum(1)
         self.shares[expert] += sizes.mean() * squares.sum(0)
-        self._add_to(self.rows, gradients)
         # In full, a few tokens would outweigh all others, and the rounding would fit those. The first is exempt,
         # since every text has one, and attention rests on it.
         weights = squares.sum(1)
         evened = weights[1:].sqrt()
         weights[1:] = evened * (weights[1:] @ sizes[1:]) / (evened @ sizes[1:]).clamp(min=1e-30)
         self._add(expert, inputs * weights.sqrt()[:, None])
+
+    def add_input_rounding(self, inputs: Tensor, their_gradients: Tensor) -> None:
+        peaks, squares = inputs.abs().reshape(-1, 32).amax(1), their_gradients.square().reshape(-1, 32).sum(1)
+        for size, cost in self.input_costs.items():
+            steps = peaks.reshape(-1, size // 32).amax(1) / _INPUT_LEVELS
+            cost += steps.square() @ squares.reshape(-1, size // 32).sum(1) / 12
 
     def add_lookup(self, tokens: Tensor, gradients: Tensor) -> None:
         self.shares[0].index_add_(0, tokens, gradients.square().sum(1))
@@ -48,15 +53,12 @@ class Curvature:
             own += more
 
     def _sums(self) -> list[Tensor]:
-        return [self.shares, self.diagonals, *self.columns, *self.rows]
+        return [self.shares, self.diagonals, *self.columns, *self.input_costs.values()]
 
     def _add(self, expert: int, vectors: Tensor) -> None:
         self.diagonals[expert] += vectors.square().sum(0)
-        self._add_to(self.columns, vectors)
-
-    def _add_to(self, blocks: list[Tensor], vectors: Tensor) -> None:
-        parts = vectors.to(self.dtype).split([len(block) for block in blocks], 1) if blocks else ()
-        for block, part in zip(blocks, parts, strict=True):
+        parts = vectors.to(self.dtype).split([len(block) for block in self.columns], 1) if self.columns else ()
+        for block, part in zip(self.columns, parts, strict=True):
             block += part.T @ part
 
 
@@ -157,10 +159,11 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, gradients: Tensor) -> tuple[Tensor, None, None]:
         (inputs,), first = context.saved_tensors, 0
         gradients = gradients.reshape(-1, gradients.shape[-1])
-        if found := context.products.curvature(context.weight, PRODUCT):
-            found[0].add_product(found[1], inputs.reshape(-1, inputs.shape[-1]), gradients)
         result = gradients.new_zeros(len(gradients), inputs.shape[-1])
         for slab in context.products.slabs(context.weight):
             result += gradients[:, first : first + len(slab)].to(slab.dtype) @ slab
             first += len(slab)
+        if found := context.products.curvature(context.weight, PRODUCT):
+            found[0].add_product(found[1], inputs.reshape(result.shape), gradients)
+            found[0].add_input_rounding(inputs, result)
         return result.reshape(inputs.shape), None, None

@@ -1,11 +1,9 @@
 """Error-compensating rounding, after GPTQ: each column's error is made up for in the columns that are still open.
 
 Whole groups go in the order of their importance, so that a group's scale can be chosen when its turn comes. Every
-candidate scale is carried through the group, compensation included, and each row keeps its best. Rows make up for
-each other too, as in YAQA, a slab at a time.
+candidate scale is carried through the group, compensation included, and fitted to its levels. Each row keeps its best.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +21,6 @@ _GROUPS = (32, 16)
 # is added to its diagonal; the figures are those that did best on other text.
 _DAMPING, _DAMPING_PER_COLUMN_PER_TOKEN = 0.2, 5
 _RIDGES = (0.003, 0.03, 0.3)
-_ROW_TURNS, _LEAST_ROWS = 6, 96
 
 
 @dataclass(frozen=True)
@@ -38,34 +35,12 @@ class Factor:
     """Of a squared error at each turn, once the later columns have made up for it."""
 
 
-@dataclass(frozen=True)
-class RowFactor:
-    """The same for rows, which take their turns in slabs."""
-
-    order: Tensor
-    feedback: Tensor
-    """[turn, turn]: what a row's distance from its source adds to each row of a later slab."""
-    slab: int
+def save(factors: list[Factor], path: Path) -> None:
+    torch.save([vars(each) | {"feedback": block_formats.as_half(each.feedback).half()} for each in factors], path)
 
 
-@dataclass(frozen=True)
-class Factors:
-    columns: list[Factor]
-    rows: list[RowFactor]
-    """Of all rows, or of none."""
-
-    def save(self, path: Path) -> None:
-        def stored(factor: Factor | RowFactor) -> dict[str, Any]:
-            return vars(factor) | {"feedback": block_formats.as_half(factor.feedback).half()}
-
-        torch.save([[stored(factor) for factor in side] for side in (self.columns, self.rows)], path)
-
-    @classmethod
-    def load(cls, path: Path, device: Any) -> "Factors":
-        columns, rows = torch.load(path, device)
-        for fields in (*columns, *rows):
-            fields["feedback"] = fields["feedback"].float()
-        return cls([Factor(**fields) for fields in columns], [RowFactor(**fields) for fields in rows])
+def load(path: Path, device: Any) -> list[Factor]:
+    return [Factor(**fields | {"feedback": fields["feedback"].float()}) for fields in torch.load(path, device)]
 
 
 def factorize(hessian: Tensor, tokens: int) -> Factor:
@@ -74,18 +49,6 @@ def factorize(hessian: Tensor, tokens: int) -> Factor:
     pivots, identity = upper.diagonal(), torch.eye(len(order), device=hessian.device)
     feedback = torch.linalg.solve_triangular(upper / pivots, identity, upper=True, unitriangular=True)
     return Factor(order, feedback, pivots.square())
-
-
-def factorize_rows(hessian: Tensor, rows: Tensor, tokens: int) -> tuple[RowFactor, float]:
-    """`rows` are the numbers of the Hessian's own. Gives also the share of the damage that remains."""
-    order = hessian.diagonal().argsort(descending=True, stable=True)
-    upper, slab = _upper_root(hessian, order, tokens), max(_LEAST_ROWS, -(-len(order) // _ROW_TURNS))
-    whole, left = upper.square().sum(), 0
-    for start in range(0, len(order), slab):
-        turns = slice(start, start + slab)
-        left += (own := upper[turns, turns].clone()).square().sum()
-        upper[:, turns] = torch.linalg.solve_triangular(own, upper[:, turns], upper=True, left=False)
-    return RowFactor(rows[order], upper, slab), float(left / whole)
 
 
 def _upper_root(hessian: Tensor, order: Tensor, tokens: int) -> Tensor:
@@ -115,24 +78,11 @@ def _order(importance: Tensor) -> Tensor:
     return order
 
 
-def round_slabs(
-    kind: block_formats.Format, rows: Tensor, factor: RowFactor, columns: list[Factor]
-) -> Iterator[tuple[Tensor, block_formats.Rounded]]:
-    """`rows` are in the factor's order, and are overwritten. Gives each slab with the numbers of its rows."""
-    for start in range(0, len(rows), factor.slab):
-        turns = slice(start, start + factor.slab)
-        rounded = round_rows(kind, rows[turns].addmm(factor.feedback[:start, turns].T, rows[:start]), columns)[0]
-        rows[turns] -= rounded.weights().T
-        yield factor.order[turns], rounded
-
-
-def round_rows(kind: block_formats.Format, rows: Tensor, factors: list[Factor]) -> tuple[block_formats.Rounded, Tensor]:
-    """Gives also each row's squared error, as the Hessian weighs it."""
+def round_rows(kind: block_formats.Format, rows: Tensor, factors: list[Factor]) -> block_formats.Rounded:
     weights = rows.T.contiguous()
     scale_units, offset_units = kind.units(weights)
     levels, scales, offsets = torch.empty_like(weights), torch.empty_like(scale_units), torch.empty_like(scale_units)
-    losses, first = torch.zeros_like(weights[0]), 0
-    trial = _Trial(kind, weights)
+    trial, first = _Trial(kind, weights), 0
     for factor in factors:
         columns = factor.order + first
         errors = weights[columns]  # a group holds its weights until its turn
@@ -144,9 +94,8 @@ def round_rows(kind: block_formats.Format, rows: Tensor, factors: list[Factor]) 
             units = scale_units[group], offset_units[group]
             best = trial.best(wanted, *units, factor.costs[turns, None], factor.feedback[turns, turns])
             levels[columns[turns]], errors[turns], scales[group], offsets[group] = best
-        losses += factor.costs @ errors.square_()
         first += len(columns)
-    return block_formats.Rounded(levels, scales, offsets, scale_units, offset_units), losses
+    return block_formats.Rounded(levels, scales, offsets, scale_units, offset_units)
 
 
 def plain_losses(kind: block_formats.Format, rows: Tensor, importance: Tensor) -> Tensor:
@@ -185,7 +134,55 @@ class _Trial:
                 error.addmv_(earlier, shares[turn, :turn], alpha=-1)
             self.kind.to_nearest_level(torch.mul(error, inverses, out=level))
             error.addcmul_(level, steps, value=-1)
-        chosen = self.errors.square().mul_(costs[:, None]).sum(0).min(0, keepdim=True).indices
+        # What a unit more of the scale takes from each error, and what one of the offset adds.
+        by_scale, by_offset = self.levels, torch.ones_like(costs)
+        if shares is not None:
+            identity = torch.eye(len(shares), device=shares.device)
+            spread = torch.linalg.solve_triangular(shares, identity, upper=False, unitriangular=True)
+            by_scale, by_offset = (spread @ self.levels.flatten(1)).view_as(self.levels), spread.sum(1, keepdim=True)
+        units = scale_unit, offset_unit
+        more_scale, more_offset, losses = self._fitted(costs, by_scale, by_offset, scales, offsets, *units)
+        chosen = losses.min(0, keepdim=True).indices
         each = chosen.expand(len(weights), 1, -1)
-        levels, errors = (values.gather(1, each)[:, 0] for values in (self.levels, self.errors))
-        return levels, errors, scales.gather(0, chosen)[0], offsets.gather(0, chosen)[0]
+        levels, errors, by_scale = (values.gather(1, each)[:, 0] for values in (self.levels, self.errors, by_scale))
+        scales, offsets, more_scale, more_offset = (
+            values.gather(0, chosen)[0] for values in (scales, offsets, more_scale, more_offset)
+        )
+        errors.addcmul_(by_scale, more_scale * scale_unit, value=-1).addcmul_(by_offset, more_offset * offset_unit)
+        return levels, errors, scales + more_scale, offsets + more_offset
+
+    def _fitted(
+        self,
+        costs: Tensor,
+        by_scale: Tensor,
+        by_offset: Tensor,
+        scales: Tensor,
+        offsets: Tensor,
+        scale_unit: Tensor,
+        offset_unit: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """What least squares add to each candidate's scale and offset, as far as they can be stored; and its loss."""
+
+        def total(weights: Tensor, values: Tensor) -> Tensor:
+            if weights.shape[1] > 1:
+                return (weights[:, None] * values).sum(0)
+            return (weights.T @ values.flatten(1)).view(values.shape[1:])
+
+        def step(stored: Tensor, unit: Tensor, wanted: Tensor) -> Tensor:
+            return self.kind.stored(stored * unit + wanted.nan_to_num_(0, 0, 0), unit) - stored
+
+        errors, costs = self.errors, costs / costs.amax(0).clamp(min=1e-30)
+        losses, es, ss = (total(costs, a * b) for a, b in ((errors, errors), (errors, by_scale), (by_scale, by_scale)))
+        if self.kind.has_offset:
+            weights = costs * by_offset
+            eo, so, oo = total(weights, errors), total(weights, by_scale), (weights * by_offset).sum(0)
+            more_scale = step(scales, scale_unit, (es * oo - eo * so) / (ss * oo - so * so))
+            scale = more_scale * scale_unit
+            more_offset = step(offsets, offset_unit, (scale * so - eo) / oo)
+            offset = more_offset * offset_unit
+            changes = scale * (scale * ss - 2 * es) + offset * (offset * oo + 2 * (eo - scale * so))
+        else:
+            more_scale, more_offset = step(scales, scale_unit, es / ss), torch.zeros_like(scales)
+            changes = (scale := more_scale * scale_unit) * (scale * ss - 2 * es)
+        is_better = changes < 0
+        return more_scale * is_better, more_offset * is_better, losses + changes * is_better

@@ -105,19 +105,16 @@ def _settle(match: gguf_rows.Match, sums: curvature.Curvature, tokens: int) -> d
     drawn = torch.searchsorted(odds.cumsum(0), steps * odds.sum())
     rows = matrix.take(drawn.tolist()).to(device).float()
     to_kld = (shares[drawn] * odds.sum() / odds[drawn] / (2 * tokens * _SAMPLE_ROWS)).float()
-    factors, remains = [gptq.factorize(block, tokens) for block in sums.columns], 1.0
-    if factors:
-        by_rows = list(_row_factors(own, sums, tokens))
-        gptq.Factors(factors, [factor for factor, _ in by_rows]).save(Path(f"{matrix.name}.pt"))
-        remains = sum(share for _, share in by_rows) / len(by_rows) if by_rows else 1
-
+    factors = [gptq.factorize(block, tokens) for block in sums.columns]
     plain = importance = sums.diagonals[experts[drawn]]
     if factors:
+        gptq.save(factors, Path(f"{matrix.name}.pt"))
         # Compensation leaves each column about the error of plain rounding, at a lower cost.
-        importance = remains * torch.cat([factor.costs[factor.order.argsort()] for factor in factors]).expand_as(rows)
+        importance = torch.cat([factor.costs[factor.order.argsort()] for factor in factors]).expand_as(rows)
 
     def damage(kind: block_formats.Format, importance: Tensor) -> float:
-        return float(to_kld @ gptq.plain_losses(kind, rows, importance))
+        of_the_input = sums.input_costs[kind.block] * shares.sum() / len(sums.shares) / (2 * tokens)
+        return float(to_kld @ gptq.plain_losses(kind, rows, importance) + of_the_input)
 
     kinds = (kind for kind in block_formats.FORMATS.values() if not matrix.width % kind.block)
     with torch.inference_mode():
@@ -126,14 +123,6 @@ def _settle(match: gguf_rows.Match, sums: curvature.Curvature, tokens: int) -> d
             "damage": {kind.name: damage(kind, importance) for kind in kinds},
             "plain": damage(block_formats.FORMATS["Q4_0"], plain),
         }
-
-
-def _row_factors(own: Tensor, sums: curvature.Curvature, tokens: int) -> Iterator[tuple[gptq.RowFactor, float]]:
-    """Only for a matrix that has each of its weight's rows once."""
-    sources, rows = own.sort()
-    if sums.rows and sources.equal(torch.arange(sums.shares.numel(), device=own.device)):
-        for block, numbers in zip(sums.rows, rows.split([len(block) for block in sums.rows]), strict=True):
-            yield gptq.factorize_rows(block, numbers, tokens)
 
 
 if __name__ == "__main__":

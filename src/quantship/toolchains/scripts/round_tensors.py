@@ -7,7 +7,6 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -45,11 +44,14 @@ def main(request: dict[str, Any]) -> None:
 def round_tensor(path: Path, job: dict[str, Any]) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kind, matrix = block_formats.FORMATS[job["type"]], gguf_rows.Matrix(**job["matrix"])
+    most = min(max(1, _SLAB_WEIGHTS // matrix.width), matrix.rows if device.type == "cuda" else _CPU_ROWS)
+    count = math.ceil(matrix.rows / math.ceil(matrix.rows / most))
     with torch.inference_mode(), path.open("r+b") as file:
-        for numbers, rounded in _slabs(kind, matrix, gptq.Factors.load(Path(job["factors"]), device), device):
-            for row, data in zip(numbers, block_packing.pack(kind, rounded), strict=True):
-                file.seek(job["offset"] + row * len(data))
-                file.write(data)
+        factors = gptq.load(Path(job["factors"]), device)
+        file.seek(job["offset"])
+        for first in range(0, matrix.rows, count):
+            rounded = gptq.round_rows(kind, matrix.read(first, count).to(device).float(), factors)
+            file.write(block_packing.pack(kind, rounded).tobytes())
 
 
 def _end_with(parent: int) -> None:
@@ -61,22 +63,6 @@ def _end_with(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def _slabs(
-    kind: block_formats.Format, matrix: gguf_rows.Matrix, factors: gptq.Factors, device: Any
-) -> Iterator[tuple[Sequence[int], block_formats.Rounded]]:
-    for factor in factors.rows:
-        rows = matrix.take(factor.order.tolist()).to(device).float()
-        yield from ((own.tolist(), each) for own, each in gptq.round_slabs(kind, rows, factor, factors.columns))
-    if not factors.rows:
-        most = max(1, _SLAB_WEIGHTS // matrix.width)
-        count = math.ceil(
-            matrix.rows / math.ceil(matrix.rows / (most if device.type == "cuda" else min(most, _CPU_ROWS)))
-        )
-        for first in range(0, matrix.rows, count):
-            rows = matrix.read(first, count).to(device).float()
-            yield range(first, first + len(rows)), gptq.round_rows(kind, rows, factors.columns)[0]
 
 
 if __name__ == "__main__":
