@@ -141,6 +141,22 @@ def test_no_secret_is_in_a_parameter_or_a_log(stack, released, store_variables):
     assert store_variables.get("QUANTSHIP_SHARED_SECRET", TOKEN) not in said
 
 
+def test_every_target_gates_the_builders_tuned_file_and_the_repair_that_it_kept(stack, released):
+    limit = 0.9 * released[1]["variants"][1]["fidelity"]["kld"]
+    gate = BRIEF["gate"] | {"required_targets": "cpu, h100", "limits_by_variant": {"Q4_K_M": {"max_kld": limit}}}
+    sections = {"targets": ["cpu", "h100"], "gate": gate, "tuning": {"rounding": False}, "repair": {"tries": 1}}
+    recipe, quants = stack.file("repair.yaml", BRIEF | SMALL | sections), '["Q4_K_M", "tuned:Q4_K_M"]'
+    with stack.worker("h100"):
+        status, _, message = by_hand(stack, source=SMOLLM, quants=quants, recipe=recipe)
+    assert status == 0, message
+    _, repaired, tuned = stack.manifest("SmolLM2-135M-Instruct", message)["variants"]
+    assert [each["status"] for each in repaired["repairs"]] == ["rejected", "passed"]
+    for variant in (repaired, tuned):
+        assert ([run["verdict"] for run in variant["runs"]], bool(variant["layout"])) == (["pass", "pass"], True)
+    made = (log for kind in ("tune", "repair") for log in stack.folder.glob(f"*/logs/{kind}/Smol*"))
+    assert [log.parts[-4] for log in made if "llama-quantize" in log.read_text()] == ["h100", "h100"]
+
+
 def test_the_command_fails_when_the_release_does(stack):
     status, run, message = by_hand(stack, source="org/absent")
     assert (status, message.partition(" that")[0], stack.children(run)) == (

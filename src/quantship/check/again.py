@@ -19,6 +19,7 @@ from quantship.recipe.model import Recipe
 from quantship.source.checkpoint import download
 from quantship.source.source import resolve_source
 from quantship.store.store import Store
+from quantship.variant.names import is_tuned
 
 # Anyone can write a manifest, so it gives figures only: no command, fork, flag or file.
 _GATE_KEYS = ("depth", "answer_tokens", "reasoning_tokens", "seed", "reference", "transformers")
@@ -45,7 +46,7 @@ def gate_again(
         gate = with_canonical_limits(recipe.gate).model_copy(update={"depth": depth or recipe.gate.depth})
         resolved = resolve_source(source, recipe.source) if source else None
         checker = Checker(store, recipe.model_copy(update={"gate": gate}), resolved)
-        result = check_artifact(checker, folder / (entry.path or "."))
+        result = check_artifact(checker, folder / (entry.path or "."), entry.name if is_tuned(entry.name) else None)
         yield from (_named(finding, entry) for finding in result.findings if finding.severity != "info")
         unrun = ", ".join(dict.fromkeys(note.check for note in result.not_run)) or "none"
         message = f"{entry.name}: {result.verdict} at the {gate.depth} depth. Checks that did not run: {unrun}."

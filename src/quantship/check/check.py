@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from quantship.check.checker import Checker, damaged
@@ -38,7 +39,8 @@ def make_checker(
     return Checker(Store(home_folder()), recipe.model_copy(update={"gate": gate}), resolved, profile)
 
 
-def check_artifact(checker: Checker, path: Path) -> Result:
+def check_artifact(checker: Checker, path: Path, variant: str | None = None) -> Result:
+    """`variant` is the name of a tuned GGUF, which its header does not tell."""
     path, home = path.expanduser().absolute(), checker.store.home
     checker.store.pins.add_release_of(path)
     try:
@@ -50,6 +52,8 @@ def check_artifact(checker: Checker, path: Path) -> Result:
     except BadArtifactError as error:
         report = damaged([Finding(check=error.check, severity="error", message=error.message)])
         return result_of(Checked(name=path.name), report)
+    if variant and isinstance(found, Artifact):
+        found = replace(found, variant=variant)
     report = checker.checkpoint(found) if isinstance(found, Export) else checker.gguf(found)
     return _result(checker, _facts(path.name, found), report)
 

@@ -47,9 +47,10 @@ class Estimates:
     def computes_imatrix(self) -> bool:
         return bool(self.request.variants.gguf_types) and self.request.recipe.gguf.imatrix == "compute"
 
-    def has_a_canary(self, variant: str) -> bool:
-        """A stock file of about its size, which is not among the variants."""
-        return is_tuned(variant) and variant.removeprefix(TUNED) not in self.request.variants.names
+    def has_a_canary(self, variant: str, low_disk: bool = False) -> bool:
+        """A stock file of about its size, which is not among the variants, or may have been deleted."""
+        is_at_hand = variant.removeprefix(TUNED) in self.request.variants.names and not low_disk
+        return is_tuned(variant) and not is_at_hand
 
     def steps_of(self, variant: str) -> list[str]:
         """The files that it takes, in the order in which they are made."""
@@ -76,7 +77,9 @@ def peak_disk_bytes(estimates: Estimates, *, low_disk: bool) -> int:
         for name in (name for name in estimates.steps_of(variant) if name not in files):
             files[name] = sizes[name]
             peak = max(peak, held + sum(files.values()) + _rewritten_bytes(estimates, name))
-        files[variant] += _split_bytes(estimates, variant) + (sizes[variant] if estimates.has_a_canary(variant) else 0)
+        files[variant] += _split_bytes(estimates, variant) + (
+            sizes[variant] if estimates.has_a_canary(variant, low_disk) else 0
+        )
         peak = max(peak, held + sum(files.values()))
         done.add(variant)
         if low_disk and not stays(request, variant):
@@ -104,7 +107,7 @@ def _hessians_bytes(estimates: Estimates) -> int:
     request = estimates.request
     matrices = (shape[::-1] for name, shape in estimates.shapes.items() if len(shape) == 2 and not experts_of(name))
     return (
-        2 * hessian_values(matrices, WIDEST_BLOCK) if request.variants.tuned and request.recipe.tuning.rounding else 0
+        2 * hessian_values(matrices, WIDEST_BLOCK) if request.recipe.may_tune and request.recipe.tuning.rounding else 0
     )
 
 

@@ -4,7 +4,7 @@ import math
 import re
 
 from quantship.source.source import Source
-from quantship.source.tensors import Shapes
+from quantship.source.tensors import Shapes, source_bits
 from quantship.tuning.catalog import bits_of, types_for
 from quantship.variant.gguf.types import QuantType
 
@@ -22,11 +22,6 @@ def language_model(shapes: Shapes) -> Shapes:
 
 def metadata_bytes(source: Source) -> int:
     return _METADATA_BYTES_PER_TOKEN * int(source.text_config.get("vocab_size") or 0)
-
-
-def source_bits(source: Source) -> int:
-    dtype = source.text_config.get("dtype") or source.text_config.get("torch_dtype") or "float32"
-    return 16 if "16" in str(dtype) else 32
 
 
 def shapes_from_file_size(source: Source) -> Shapes:

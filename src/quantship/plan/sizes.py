@@ -15,14 +15,13 @@ from quantship.plan.gguf_size import (
     language_model,
     metadata_bytes,
     shapes_from_file_size,
-    source_bits,
     stock_bits,
 )
 from quantship.plan.hours import seconds_by_stage
 from quantship.plan.request import Request
 from quantship.plan.tuned import tuned_bits
 from quantship.source.source import Source, resolve_source
-from quantship.source.tensors import Shapes, read_shapes
+from quantship.source.tensors import Shapes, read_shapes, source_bits
 from quantship.target.machine import this_machine
 from quantship.variant.gguf.types import pinned_types
 from quantship.variant.modelopt.formats import NVFP4_BITS

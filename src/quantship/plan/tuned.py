@@ -31,6 +31,8 @@ def tuned_bits(variant: str, source: Source, shapes: Shapes, recipe: Recipe) -> 
         bits = goal.per_weight * weights
     elif isinstance(goal, Fit):
         bits = _most_that_fits(variant, goal, source, 16 * weights)
+    if source.config.get("quantization_config"):  # its tensors are packed, and may stay as they are
+        return None
     if bits is not None and bits + doubt < least:
         raise out_of_reach(variant, source.name, round(least / 8 + (1 + _HEADER_DOUBT) * header), least / weights)
     return None if bits is None else min(max(bits, least), 16 * weights)

@@ -69,7 +69,8 @@ class Measured(Frozen):
             artifact = outcome.artifact if leads and outcome.name in request.variants.names else None
             send(store, shared, outcome.name, files_of(artifact))
             findings, runs = list(map(scrub, outcome.findings)), [_scrubbed(run, scrub) for run in outcome.runs]
-            sent.append(replace(outcome, artifact=artifact, facts=outcome.file_facts(), findings=findings, runs=runs))
+            outcome = replace(outcome, findings=findings, runs=runs, repairs=tuple(map(scrub, outcome.repairs)))
+            sent.append(replace(outcome, artifact=artifact, facts=outcome.file_facts()))
         imatrix = {IMATRIX_NAME: evidence.imatrix} if evidence.imatrix and leads else {}
         return cls(
             machine=this_machine(),

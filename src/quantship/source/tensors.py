@@ -79,3 +79,8 @@ def _entry(dtype: str, shape: Sequence[int], offsets: Sequence[int]) -> Entry:
     if any(type(number) is not int or number < 0 for number in (*shape, offsets[1] - offsets[0])):
         raise ValueError("a tensor's shape or place is damaged")
     return Entry(dtype, tuple(shape), offsets[1] - offsets[0])
+
+
+def source_bits(source: Source) -> int:
+    dtype = source.text_config.get("dtype") or source.text_config.get("torch_dtype") or "float32"
+    return 16 if "16" in str(dtype) else 32

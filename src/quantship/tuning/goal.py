@@ -11,7 +11,7 @@ from quantship.fit.split import MAX_GPUS, fits, memories_of
 from quantship.units import parse_bytes
 from quantship.variant.names import MODELOPT_VARIANTS, TUNED
 
-_FORMS = "Write it as tuned:Q3_K_M, tuned:3.5GiB, tuned:4.5bpw, tuned:kld=0.05 or tuned:rtx-4090@32768."
+_FORMS = "Write it as tuned:Q3_K_M, tuned:3.5GiB, tuned:4.5bpw, tuned:kld=0.05 or tuned:2xrtx-4090+16GiB@32768."
 _NUMBER = r"(\d{0,9}\.?\d{1,9}(?:e-\d)?)"
 _NO_QUANTS = ("F32", "F16", "BF16", *MODELOPT_VARIANTS)
 

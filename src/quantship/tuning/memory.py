@@ -23,7 +23,7 @@ class Cut:
     block: int
     """The width of a Hessian's diagonal blocks."""
     cache_bytes: int
-    """For weights that are kept widened."""
+    """For weights that are kept widened, where the machine has it to spare."""
     needs_bytes: int
     rounders: int
     """How many processes may round at once."""
@@ -47,7 +47,7 @@ def cut_for(shapes: Mapping[str, Shape], tokens: int, cap: int, loaded_bytes: in
     widened = 4 * max(sum(shape[0] * shape[1] for shape in layer) for layer in (ends, *layers.values()))
     cache = max(0, min(widened, cap - needs(block)))
     rounder = _ROUNDER_BYTES + 6 * max(hessian_values([shape], block) for shape in shapes.values())
-    return Cut(block, cache, needs(block) + cache, max(1, cap // rounder))
+    return Cut(block, cache, needs(block), max(1, cap // rounder))
 
 
 def hessian_values(shapes: Iterable[Shape], block: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from quantship.errors import UnsupportedError
 from quantship.tuning.catalog import bits_of, catalog, types_for
 from quantship.variant.gguf.artifact import EMBEDDING, OUTPUT, Gguf, bits_per_weight
 from quantship.variant.gguf.header import TENSOR_TYPES, Tensor
@@ -51,7 +52,11 @@ class Menu:
         return min(tensor.offset for tensor in self.baseline.tensors.values()) + _QUANTIZER_KEYS_BYTES
 
     def layout_of(self, gguf: Gguf) -> Layout:
-        return {name: gguf.tensors[name].type_name for name in self.options}
+        layout = {name: gguf.tensors[name].type_name for name in self.options}
+        if foreign := sorted(set(layout.values()) - TENSOR_TYPES.keys()):
+            cause = f"A file with a fork's own type ({foreign[0]}) can be neither tuned against nor repaired."
+            raise UnsupportedError(cause, "Name one of llama.cpp's types, or a size.")
+        return layout
 
     def gguf(self, layout: Layout) -> Gguf:
         changed = {name: self.tensor(name, type_name) for name, type_name in layout.items()}

@@ -6,8 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from quantship.errors import UnsupportedError
+from quantship.gate.source.transformers_run import RefusedError
 from quantship.process import Job
-from quantship.source.tensors import read_shapes
+from quantship.source.tensors import read_shapes, source_bits
 from quantship.store.step import Step
 from quantship.tuning import knapsack
 from quantship.tuning.catalog import UNQUANTIZED, bits_of
@@ -15,7 +16,7 @@ from quantship.tuning.goal import Kld, Stock, goal_of
 from quantship.tuning.layout import Chooser
 from quantship.tuning.menu import data_bytes
 from quantship.tuning.record import Method
-from quantship.tuning.sensitivity import find_sensitivity
+from quantship.tuning.sensitivity import estimate_sensitivity, find_sensitivity
 from quantship.tuning.tune import RECORD, file_in, method_of, words_for
 from quantship.tuning.tuner import Tuner
 from quantship.tuning.write import write_layout
@@ -26,6 +27,7 @@ from quantship.variant.modelopt.names import fusion_of, is_linear, unit_of
 from quantship.variant.names import FP8, NVFP4, is_tuned
 
 _KEPT = "kept.txt"
+_EXCLUDE = "The layers to leave unquantized can be named in modelopt.exclude."
 
 
 @dataclass(frozen=True)
@@ -76,14 +78,17 @@ def spare_layers(tuner: Tuner, variant: str, more_bytes: int) -> Raised:
         groups[fusion_of(unit_of(name))].append(name)
 
     def run(job: Job) -> None:
-        sensitivity, damage = find_sensitivity(tuner), defaultdict[tuple[str, ...], float](float)
+        cause, damage = "The damage of its layers cannot be estimated.", defaultdict[tuple[str, ...], float](float)
+        try:
+            sensitivity = estimate_sensitivity(tuner)
+        except RefusedError as error:
+            raise UnsupportedError(f"{cause} {error}", _EXCLUDE) from error
         for name, each in sensitivity.in_the_source.items():
             damage[_place(name)] += each
         harms = [sum(damage[place] for place in set(map(_place, names))) for names in groups.values()]
         if not any(harms):
-            cause = "The damage of its layers cannot be estimated in transformers."
-            raise UnsupportedError(cause, "Name the layers to leave unquantized in modelopt.exclude.")
-        bytes_per_weight = (bits_of(UNQUANTIZED) - (8 if kind == FP8 else NVFP4_BITS)) / 8
+            raise UnsupportedError(cause, _EXCLUDE)
+        bytes_per_weight = (source_bits(source) - (8 if kind == FP8 else NVFP4_BITS)) / 8
         sizes = [bytes_per_weight * sum(math.prod(shapes[name]) for name in names) for names in groups.values()]
         options = [[(harm, 0, 0), (0, size, 1)] for harm, size in zip(harms, sizes, strict=True)]
         choice = knapsack.choose(job, options, [more_bytes, len(groups) - 1]) or [0] * len(groups)

@@ -41,27 +41,40 @@ class Sensitivity:
 
 
 def find_sensitivity(tuner: Tuner) -> Sensitivity:
-    tensors = [tuner.menu.baseline.tensors[name] for name in tuner.menu.options]
-    tensors = [tensor for tensor in tensors if tensor.type_name in FLOATS and not tensor.shape[0] % 32]
     try:
-        return _estimated(tuner, tensors)
+        return estimate_sensitivity(tuner)
     except RefusedError as error:
         note = f"It has the layout alone, from a measurement of each kind of tensor. {error}"
         progress.note(note)
-        damage = {name: _by_type(each) for name, each in measure_by_role(tuner, tensors).items()}
+        damage = {name: _by_type(each) for name, each in measure_by_role(tuner, _matrices(tuner)).items()}
         return Sensitivity(damage, is_estimated=False, notes=(note,))
+
+
+def estimate_sensitivity(tuner: Tuner) -> Sensitivity:
+    """From gradients. Raises RefusedError for a model that gives none."""
+    try:
+        return _estimated(tuner, _matrices(tuner))
+    except RefusedError:
+        raise
     except CannotRunError as error:  # another run may succeed, so no lesser file is stored
         if isinstance(error.__cause__, ToolError):
             raise error.__cause__ from None
         raise ToolError(f"The tensors' sensitivity cannot be estimated: {error}", "Or lower tuning.memory.") from error
 
 
+def _matrices(tuner: Tuner) -> list[Tensor]:
+    tensors = (tuner.menu.baseline.tensors[name] for name in tuner.menu.options)
+    return [tensor for tensor in tensors if tensor.type_name in FLOATS and not tensor.shape[0] % 32]
+
+
 def _estimated(tuner: Tuner, tensors: list[Tensor]) -> Sensitivity:
     text, cut, compensates = tuner.calibration, _cut(tuner, tensors), tuner.recipe.tuning.rounding
-    block = cut.block if compensates else 0
+    block, least = cut.block if compensates else 0, _LEAST_SHARE_ESTIMATED * _weights(tensors)
     request = {
         "matrices": list(map(matrix_request, tensors)),
         "hessian_block": block,
+        "least_weights": least,
+        "needs_bytes": cut.needs_bytes,
         "cache_bytes": cut.cache_bytes,
         "text": {"path": str(text.file.path), "chunk_tokens": text.chunk_tokens, "most_chunks": text.chunks},
     }
@@ -78,7 +91,7 @@ def _estimated(tuner: Tuner, tensors: list[Tensor]) -> Sensitivity:
     )
     found: dict[str, dict[str, Any]] = result["tensors"]
     known, rest = ([tensor for tensor in tensors if (tensor.name in found) == side] for side in (True, False))
-    if _weights(known) < _LEAST_SHARE_ESTIMATED * _weights(tensors):
+    if _weights(known) < least:
         raise RefusedError("Most of its matrices are not used in transformers as the GGUF holds them.")
     # What calibration never ran is taken to be on the sensitive side.
     high = statistics.median_high(sorted(found[t.name]["plain"] / t.weights for t in known)[len(known) // 2 :])

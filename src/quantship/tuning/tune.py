@@ -26,6 +26,7 @@ RECORD = "tuning.json"
 _FIT_STEPS = 10
 # Shares of a limit on the KL divergence: what each try aims at, and what is near enough.
 _AIMS, _NEAR = (0.95, 0.95, 0.92, 0.8), 0.88
+_AIMS_WHILE_NONE_PASSES = (0.5, 0.1, 0)
 Room = Callable[[Gguf], bool]
 
 
@@ -44,7 +45,8 @@ class _Try:
 
 def tune(tuner: Tuner, variant: str) -> Tuned:
     judged_by = {"evaluation text": tuner.corpus.evaluation.inputs, "reference": tuner.recipe.gate.reference}
-    step = Step("tune", tuner.bf16.model, variant, {"goal": variant, **tuner.inputs, **judged_by})
+    goal = {"goal": variant, "projector's size": tuner.projector_bytes}
+    step = Step("tune", tuner.bf16.model, variant, {**goal, **tuner.inputs, **judged_by})
     output = tuner.store.run(step, lambda job: _Tuning(tuner, job, variant).run())
     return Tuned(file_in(output, tuner, variant), Tuning.model_validate_json(output.files[RECORD].path.read_bytes()))
 
@@ -113,8 +115,7 @@ class _Tuning:
     def _room(self, goal: Stock | Size | Bits | Fit) -> Room:
         if not isinstance(goal, Fit):
             return _no_more_than(self._data_bytes_for(goal))
-        projector = self.tuner.bf16.projector
-        return lambda gguf: goal.holds(read_layout(gguf), projector.size_bytes if projector else 0)
+        return lambda gguf: goal.holds(read_layout(gguf), self.tuner.projector_bytes)
 
     def _data_bytes_for(self, goal: Stock | Size | Bits) -> int:
         if isinstance(goal, Stock):
@@ -154,20 +155,19 @@ class _Tuning:
     def _smallest_under(self, limit: float) -> _Try:
         """Each try corrects the scale of the estimate for the next."""
         scale, best = 1.0, None
-        for aim in _AIMS:
-            layout = self._best_within(data_bytes(self.menu.gguf(self._chooser.smallest_under(aim * limit / scale))))
-            if any(layout == each.layout for each in self.tries):
+        for aim in (*_AIMS, *_AIMS_WHILE_NONE_PASSES):
+            if best and (_NEAR * limit if aim in _AIMS else 0) <= best.figures.kld <= limit:
                 break
-            latest = self._try(layout)
-            best, *worse = sorted(
-                filter(None, (best, latest)), key=lambda each: (max(each.figures.kld, limit), each.file.size_bytes)
-            )
-            for each in worse:
-                each.file.path.unlink()
-            damage = self._chooser.damage(layout)
-            if _NEAR * limit <= best.figures.kld <= limit or not (damage and latest.figures.kld):
-                break
-            scale = latest.figures.kld / damage
+            damage = aim * limit / scale
+            layout = self._best_within(data_bytes(self.menu.gguf(self._chooser.smallest_under(damage))))
+            if not (latest := next((each for each in self.tries if each.layout == layout), None)):
+                latest = self._try(layout)
+                best, *worse = sorted(
+                    filter(None, (best, latest)), key=lambda each: (max(each.figures.kld, limit), each.file.size_bytes)
+                )
+                for each in worse:
+                    each.file.path.unlink()
+            scale = latest.figures.kld / damage if damage and latest.figures.kld else scale
         assert best
         return best
 

@@ -37,6 +37,10 @@ class Tuner:
         return self.corpus.calibration
 
     @property
+    def projector_bytes(self) -> int:
+        return self.bf16.projector.size_bytes if self.bf16.projector else 0
+
+    @property
     def inputs(self) -> dict[str, object]:
         """No hardware is among them, so that every target gates the builder's file."""
         return {

@@ -18,7 +18,7 @@ from pydantic import (
 
 from quantship.errors import InputError
 from quantship.frozen import Frozen
-from quantship.recipe.fields import LocalPath, Names, Strings, TargetNames, beside_the_recipe
+from quantship.recipe.fields import LocalPath, Strings, TargetNames, VariantNames, beside_the_recipe
 from quantship.recipe.gate import Depth
 from quantship.recipe.load import built_in_recipes, describe_problems, read_yaml
 from quantship.recipe.publish import hub_name, is_hub_name
@@ -42,7 +42,7 @@ class Options(Frozen):
     """Parameters of release/on-demand."""
 
     recipe: Annotated[str, AfterValidator(_built_in_or_beside)] | None = None
-    quants: Names | None = None
+    quants: VariantNames | None = None
     depth: Depth | None = None
     publish: Owner | None = None
     targets: TargetNames | None = None

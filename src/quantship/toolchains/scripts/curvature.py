@@ -12,6 +12,7 @@ import torch
 Tensor = Any
 LOOKUP, PRODUCT = "lookup", "product"
 _SLAB_WEIGHTS = 1 << 25
+_MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _INPUT_BLOCKS, _INPUT_LEVELS = (32, 256), 127
 
 
@@ -98,6 +99,8 @@ class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return _Product.apply(args[1].float(), args[2].T, self) + args[0]
         if function is torch.nn.functional.embedding:
             return self._look_up(*args[:2])
+        if function in _MATMULS:
+            return self._multiply(*args)
         return function(*args, **kwargs)
 
     @property
@@ -126,6 +129,22 @@ class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 if has_room and weight.data_ptr() in self.places:
                     self._cache[key] = widened
             yield widened
+
+    def _multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        """Falcon writes `inputs @ weight.T`, and Mamba `weight @ inputs`."""
+        if self._is_a_weight(right) and self._is_a_weight(right.T, is_upright=True):
+            return _Product.apply(left.float(), right.T, self)
+        if self._is_a_weight(left, is_upright=True) and right.ndim > 1:
+            return _Product.apply(right.mT.float(), left, self).mT
+        return torch.matmul(
+            *(each.to(self.device).float() if self._is_a_weight(each) else each for each in (left, right))
+        )
+
+    def _is_a_weight(self, matrix: Tensor, *, is_upright: bool = False) -> bool:
+        if matrix.ndim != 2 or not (place := self.places.get(matrix.data_ptr())):
+            return False
+        weight = self.weights[place[0]]
+        return not is_upright or (matrix.shape, matrix.stride()) == (weight.shape[-2:], weight.stride()[-2:])
 
     def _look_up(self, tokens: Tensor, weight: Tensor) -> Tensor:
         vectors = weight[tokens.to(weight.device)].to(self.device).float()

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING:
-    from quantship.toolchains.scripts import block_formats
+    from quantship.toolchains.scripts import block_formats, torch_files
 else:
     import block_formats
+    import torch_files
 
 Tensor = Any
 _GROUPS = (32, 16)
@@ -36,7 +37,7 @@ class Factor:
 
 
 def save(factors: list[Factor], path: Path) -> None:
-    torch.save([vars(each) | {"feedback": block_formats.as_half(each.feedback).half()} for each in factors], path)
+    torch_files.save([vars(each) | {"feedback": block_formats.as_half(each.feedback).half()} for each in factors], path)
 
 
 def load(path: Path, device: Any) -> list[Factor]:

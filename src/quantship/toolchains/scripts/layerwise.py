@@ -5,9 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+
+if TYPE_CHECKING:
+    from quantship.toolchains.scripts import torch_files
+else:
+    import torch_files
 
 Tensor = Any
 _HIDDEN = "hidden_states"
@@ -136,7 +141,7 @@ class Walk:
         return self.shelf / f"{depth}-{number}.pt"
 
     def _put(self, depth: int, number: int, values: Tensor) -> None:
-        torch.save(values.detach().bfloat16().cpu(), self._path(depth, number))
+        torch_files.save(values.detach().bfloat16().cpu(), self._path(depth, number))
 
     def _get(self, depth: int, number: int) -> Tensor:
         return torch.load(self._path(depth, number)).to(self.chunks.device).float()

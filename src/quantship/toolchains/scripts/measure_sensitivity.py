@@ -43,8 +43,12 @@ def measure(checkpoint: Path, request: source_model.Request) -> dict[str, Any]:
     chunks = torch.tensor([chunk for chunk in chunks if len(chunk) == len(chunks[0])], device=device)
     matrices, weights = [gguf_rows.Matrix(**fields) for fields in request["matrices"]], dict(_matrices(model))
     matches = list(gguf_rows.find_matches(matrices, {name: each.flatten(0, -2) for name, each in weights.items()}))
+    if sum(match.matrix.rows * match.matrix.width for match in matches) < request["least_weights"]:
+        return {"tensors": {}}
     weights = {match.weight: weights[match.weight] for match in matches}
-    products = curvature.Products(weights, request["hessian_block"], request["cache_bytes"], device)
+    free = torch.cuda.mem_get_info()[0] if device.type == "cuda" else request["memory"]
+    cache_bytes = min(request["cache_bytes"], free - request["needs_bytes"])
+    products = curvature.Products(weights, request["hessian_block"], cache_bytes, device)
     _widen_the_rest(model, products, device)
 
     def settle(uses: dict[str, set[str]]) -> None:

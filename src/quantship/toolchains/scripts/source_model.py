@@ -20,6 +20,8 @@ else:
 Request = dict[str, Any]
 # The rest of a device is for activations.
 SHARE_FOR_WEIGHTS = 0.7
+# Another run may have the memory, the GPU or the disk, so these are no result to keep.
+_SHORTAGES = ("memory", "CUDA error", "No space left", "quota exceeded")
 
 
 class UnknownArchitectureError(Exception):
@@ -131,8 +133,7 @@ def run(work: Callable[[Path, Request], dict[str, Any]]) -> None:
         with torch.no_grad():
             result = work(checkpoint, request)
     except Exception as error:
-        # Another run may have the memory or the GPU, so these are no result to keep.
-        if isinstance(error, MemoryError) or any(word in str(error) for word in ("memory", "CUDA error")):
+        if isinstance(error, MemoryError) or any(words in str(error) for words in _SHORTAGES):
             raise
         traceback.print_exc()
         kinds = {UnknownArchitectureError: "architecture", ImportError: "package"}

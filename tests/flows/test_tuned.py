@@ -1,0 +1,88 @@
+"""Tuned and repaired variants of a real model, through the command."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from quantship.variant.gguf.header import read_header
+from tests.support.hub import TOKEN, FakeHub
+from tests.support.releases import QUICK, SMOLLM, chat
+
+pytestmark = pytest.mark.real
+TUNED = "tuned:Q3_K_M"
+
+
+def kld_of(result, name):
+    return result.variants[name]["fidelity"]["kld"]
+
+
+@pytest.fixture(scope="module")
+def tuned(session, default_release):
+    result = session.release(SMOLLM, "--quant", f"Q3_K_M,{TUNED}", recipe=QUICK)
+    assert result.status == 0, result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def repaired(session, default_release, tuned):
+    """The limits are out of each variant's reach, and that of Q2_K out of any repair's."""
+    limits = {"Q2_K": 0.001, "NVFP4": 0.9 * kld_of(default_release, "NVFP4")}
+    gate = QUICK["gate"] | {"limits_by_variant": {name: {"max_kld": limit} for name, limit in limits.items()}}
+    return session.release(
+        SMOLLM, "--quant", "Q2_K,NVFP4", recipe=QUICK | {"gate": gate, "repair": {"tries": 2, "size_allowance": 0.2}}
+    )
+
+
+def test_a_tuned_file_does_much_less_damage_at_no_greater_size(default_release, tuned):
+    variant, stock = tuned.variants[TUNED], tuned.variants["Q3_K_M"]
+    assert variant["size_bytes"] <= stock["size_bytes"]
+    assert kld_of(tuned, TUNED) < 0.65 * kld_of(tuned, "Q3_K_M")
+    assert [variant["tuning"][file]["kld"] for file in ("tuned", "stock")] == [
+        kld_of(tuned, TUNED),
+        kld_of(tuned, "Q3_K_M"),
+    ]
+    assert (variant["tuning"]["shipped"], variant["tuning"]["method"]["rounded_share"]) == ("tuned", 1)
+    assert variant["path"].endswith(f"-tuned-q3km-{variant['bits_per_weight']:.2f}bpw.gguf")
+    assert "quantize Q3_K_M" not in tuned.steps_run
+
+
+def test_the_card_has_both_figures_and_the_layout_is_published(default_release, session, tuned):
+    with FakeHub() as hub:
+        env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}
+        repo = "acme/SmolLM2-135M-Instruct-GGUF"
+        assert session.run("publish", tuned.document["release"], "--owner", "acme", env=env).status == 0
+        assert session.run("verify", repo, env=env).status == 0
+        files = hub.files(repo)
+        assert session.run("withdraw", repo, "tuned:q3", "--reason", "A test.", env=env).status == 0
+        assert [name for name in hub.files(repo) if name.startswith("layouts/") or name.endswith("bpw.gguf")] == []
+    (row,) = (line for line in files["README.md"].decode().splitlines() if line.endswith("| tuned |"))
+    assert all(f"{kld_of(tuned, name):.4f}" in row for name in (TUNED, "Q3_K_M"))
+    tensors = read_header(Path(tuned.variants[TUNED]["path"])).tensors
+    lines = [f"^{tensor.name}$={tensor.type_name.lower()}" for tensor in tensors if len(tensor.shape) > 1]
+    assert files["layouts/tuned-Q3_K_M.txt"].decode().splitlines() == lines
+    assert [name for name in files if ":" in name] == []
+
+
+def test_a_tuned_file_is_served(default_release, session, tuned):
+    with session.serving(tuned.variants[TUNED]["path"]) as http:
+        assert "Paris" in chat(http, "What is the capital of France?")["choices"][0]["message"]["content"]
+
+
+def test_a_rejected_checkpoint_passes_with_its_worst_layers_left_unquantized(default_release, repaired):
+    variant = repaired.variants["NVFP4"]
+    first, *_, last = variant["repairs"]
+    assert (first["status"], last["status"], variant["released"]) == ("rejected", "passed", True)
+    assert first["size_bytes"] < variant["size_bytes"] <= 1.2 * first["size_bytes"]
+    declared = json.loads((Path(variant["path"]) / "hf_quant_config.json").read_text())["quantization"]
+    assert last["raised"] and set(last["raised"]) <= set(declared["exclude_modules"])
+    assert "sensitivity" not in repaired.steps_run
+
+
+def test_every_try_of_a_repair_that_fails_is_recorded(default_release, repaired):
+    variant = repaired.variants["Q2_K"]
+    tries = variant["repairs"]
+    assert (repaired.status, variant["released"], [each["status"] for each in tries]) == (1, False, ["rejected"] * 3)
+    assert tries[0]["kld"] > tries[1]["kld"] > tries[2]["kld"]
+    assert tries[0]["size_bytes"] < tries[1]["size_bytes"] < tries[2]["size_bytes"] <= 1.2 * tries[0]["size_bytes"]
+    assert "repair 2" in (repaired.folder / "README.md").read_text()
