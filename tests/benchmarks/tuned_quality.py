@@ -29,11 +29,11 @@ def run(llama, tool, *arguments):
 
 
 def decode_ratio(llama, tuned, stock):
-    """In turns, so that a slow spell of the machine falls on both."""
-    files = [word for file in (tuned, stock) * 2 for word in ("-m", file.path)]
+    """The best of each, in turns, so that a slow spell of the machine falls on both."""
+    files = [word for file in (tuned, stock) * 7 for word in ("-m", file.path)]
     rates = [
         max(row["samples_ts"])
-        for row in json.loads(run(llama, "llama-bench", *files, "-p", 0, "-n", 48, "-r", 3, "-o", "json"))
+        for row in json.loads(run(llama, "llama-bench", *files, "-p", 0, "-n", 32, "-r", 2, "-o", "json"))
     ]
     return max(rates[::2]) / max(rates[1::2])
 

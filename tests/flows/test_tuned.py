@@ -1,6 +1,7 @@
 """Tuned and repaired variants of a real model, through the command."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,17 @@ def test_the_card_has_both_figures_and_the_layout_is_published(default_release, 
     lines = [f"^{tensor.name}$={tensor.type_name.lower()}" for tensor in tensors if len(tensor.shape) > 1]
     assert files["layouts/tuned-Q3_K_M.txt"].decode().splitlines() == lines
     assert [name for name in files if ":" in name] == []
+
+
+def test_a_spoiled_block_of_a_tuned_file_is_still_found(default_release, session, tuned, tmp_path):
+    path = Path(shutil.copy(tuned.variants[TUNED]["path"], tmp_path))
+    tensor = next(each for each in read_header(path).tensors if each.type_name == "Q8_0" and "blk" in each.name)
+    with path.open("r+b") as file:
+        file.seek(tensor.offset + 2)
+        file.write(bytes(range(0, 256, 8)))
+    result = session.run("check", path, "--source", SMOLLM, "--depth", "static", "--json")
+    errors = [each["message"] for each in result.document["findings"] if each["severity"] == "error"]
+    assert (result.status, [tensor.name in message for message in errors]) == (1, [True])
 
 
 def test_a_tuned_file_is_served(default_release, session, tuned):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from quantship.gate.report import Finding, NotRun
 from quantship.gate.static.wording import Severity
@@ -33,10 +34,10 @@ def check_bits(artifact: Artifact, gguf: Gguf, reference: Gguf | None) -> Iterat
     shares = ", ".join(f"{name} {share:.0%}" for name, share in type_shares(matrices).items() if share >= 0.005)
     holds = f"{bits_per_weight(tensors):.2f} bits per weight, and {bits_per_weight(matrices):.2f} in its layers"
     yield Finding(check=CHECK, severity="info", message=f"It holds {holds} ({shares}).")
-    if stated := _STATED_BITS.search(stem_of(artifact.path)):
+    if (stated := stated_bits(artifact.path)) is not None:
         # A tuned file's types are chosen one by one, so its name promises only their sum.
-        if abs(float(stated[1]) - bits_per_weight(tensors)) > _STATED_TOLERANCE:
-            message = f"Its name says {stated[1]} bits per weight, and it holds {bits_per_weight(tensors):.2f}."
+        if abs(stated - bits_per_weight(tensors)) > _STATED_TOLERANCE:
+            message = f"Its name says {stated:.2f} bits per weight, and it holds {bits_per_weight(tensors):.2f}."
             yield Finding(check=CHECK, severity="error", message=f"{message} Name it for what it is.")
         return
     names = (gguf.declared_type, _type_in_name(stem_of(artifact.path)), artifact.variant)
@@ -50,6 +51,11 @@ def check_bits(artifact: Artifact, gguf: Gguf, reference: Gguf | None) -> Iterat
     for main, name in claims.items():
         for severity, message in _substitutions(name, main, matrices, reference):
             yield Finding(check=CHECK, severity=severity, message=f"{message} Its layers are {shares}.")
+
+
+def stated_bits(path: Path) -> float | None:
+    """Those in the name of a tuned or repaired file."""
+    return float(match[1]) if (match := _STATED_BITS.search(stem_of(path))) else None
 
 
 def is_layer_matrix(tensor: Tensor) -> bool:

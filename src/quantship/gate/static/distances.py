@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quantship.gate.report import Finding
+from quantship.gate.static.bits import stated_bits
 from quantship.gate.static.imatrix import was_made_with_imatrix
 from quantship.gate.static.scan import Distance, Errors, Scan, Scans
 from quantship.gate.static.weights import CHECK, Oddity
@@ -47,7 +48,7 @@ def judge_errors(gguf: Gguf, scans: Scans) -> Iterator[Finding]:
     found: dict[str, list[tuple[float, str]]] = defaultdict(list)
     for name, scan in scans.items():
         tensor = gguf.tensors[name]
-        allowance = _allowance(tensor) if has_imatrix else _PLAIN
+        allowance = _allowance(tensor, has_imatrix)
         if scan.errors and not scan.not_finite and (fault := _fault(tensor, scan.errors, allowance)):
             problem, size, evidence = fault
             is_starved = allowance is not _PLAIN and _is_starved(tensor, scan, scan.errors)
@@ -60,8 +61,10 @@ def judge_errors(gguf: Gguf, scans: Scans) -> Iterator[Finding]:
             yield from grouped(CHECK, problem, subjects, CONVERT_AGAIN)
 
 
-def _allowance(tensor: Tensor) -> _Allowance:
-    if tensor.type_name in _IGNORE_THE_IMATRIX:
+def _allowance(tensor: Tensor, has_imatrix: bool) -> _Allowance:
+    """Compensated rounding is a fit to the calibration text too, also in Q8_0 and without an importance matrix."""
+    is_compensated = stated_bits(tensor.path) is not None and tensor.type_name.startswith(("Q", "IQ"))
+    if not is_compensated and (not has_imatrix or tensor.type_name in _IGNORE_THE_IMATRIX):
         return _PLAIN
     return _FITTED_FREELY if tensor.type_name.startswith(_FREELY_FITTED_TYPES) else _FITTED
 
