@@ -90,7 +90,7 @@ def _regate(folder: Shared, target: str) -> Report:
 def _set_up(folder: Shared, order: Order, target: str, built: Built | None) -> Iterator[Build]:
     store = ReceivingStore(home_folder(), folder, built.steps if built else {})
     wish, earlier = order.received(store, folder)
-    weight_bytes = sum(wish.source.files[name] for name in wish.source.weights)
+    weight_bytes = wish.source.weight_bytes
     with claiming(weight_bytes, wants_all=wish.spans_gpus(target)):
         wish = replace(wish, variants=built.variants) if built else wish
         build = prepare.set_up(wish.on_this_machine(built.machine if built else None), store)

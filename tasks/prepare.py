@@ -12,11 +12,16 @@ from quantship.gate.source.expected import describe_source
 from quantship.lint.release import lint_release
 from quantship.locations import home_folder
 from quantship.manifest.previous import manifests_in
+from quantship.plan.ask import ask_llama_cpp, is_worth_asking
 from quantship.plan.request import Request, make_request
+from quantship.plan.room import require_disk
+from quantship.plan.sizes import make_plan
 from quantship.publish.access import check_request
 from quantship.recipe.gate import Depth
 from quantship.source.checkpoint import Checkpoint, obtain
 from quantship.source.source import Source, resolve_source
+from quantship.source.tensors import read_entries
+from quantship.source.tidy import tidy
 from quantship.store.store import Store
 from quantship.tasks.base import OPTIONS, WITH_RETRIES, Build
 from quantship.variant.names import BASELINE
@@ -41,6 +46,8 @@ def set_up(request: Request, store: Store | None = None) -> Build:
         store.pins.add(manifest.resolve().parent.parent)
     for warning in request.warnings():
         progress.note(warning)
+    if recipe.resources.check_disk:
+        require_disk(store.home, request, make_plan(request))
     # The text and the drafts first: a mistake in them should not wait for a compile.
     build = Build(request, store, gather_documents(store, recipe))
     build.drafts = {name: resolve_source(name, recipe.source) for name in sorted(request.draft_names())}
@@ -54,6 +61,8 @@ def set_up(request: Request, store: Store | None = None) -> Build:
             build.vllm_failure = error
     if request.engines.llama_cpp:
         build.request = replace(request, variants=request.variants.narrowed_to(build.llama.quant_types(), recipe))
+        if is_worth_asking(build.llama, request.source) and (entries := read_entries(request.source)):
+            ask_llama_cpp(store, build.llama, request.source, entries, recipe)
     for skipped in build.request.variants.skipped:
         progress.note(f"{skipped.name} is skipped: {skipped.reason}")
     return build
@@ -61,7 +70,7 @@ def set_up(request: Request, store: Store | None = None) -> Build:
 
 @task(**WITH_RETRIES)
 def download(build: Build, source: Source) -> Checkpoint:
-    return obtain(build.store, source)
+    return tidy(build.store, obtain(build.store, source))
 
 
 @task(**OPTIONS)

@@ -1,7 +1,8 @@
 """Every failure that a user can meet: a cause, a next step and an exit status."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
 
 MAKE_ROOM = "Free some space and run again; finished steps are kept."
@@ -41,6 +42,10 @@ class UnreachableError(InputError):
     """There is no way to the Hub. For a command that is bad input, and for the service a passing fault."""
 
 
+class UnknownRepoError(InputError):
+    """The Hub has no such repo, or hides it."""
+
+
 class ToolError(QuantshipError):
     """A child process failed. `output` holds its last lines, and `next_step` the path of its log."""
 
@@ -69,6 +74,45 @@ class BadArtifactError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class Problems:
+    """Gathers bad input, so that all of it is reported at once."""
+
+    def __init__(self) -> None:
+        self._errors: list[InputError] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._errors)
+
+    def add(self, *errors: InputError) -> None:
+        self._errors += errors
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.add(error)
+
+    def raise_any(self) -> None:
+        raise_together(self._errors)
+
+
+class SeveralError(InputError):
+    errors: Sequence[InputError] = ()
+
+
+def raise_together(errors: Sequence[InputError]) -> None:
+    each = (one for error in errors for one in (error.errors if isinstance(error, SeveralError) else [error]))
+    distinct = list({str(error): error for error in each}.values())
+    if len(distinct) == 1:
+        raise distinct[0]
+    if distinct:
+        lines = (f"{number}. {error.cause} {error.next_step}" for number, error in enumerate(distinct, 1))
+        several = SeveralError("\n".join([f"There are {len(distinct)} problems.", *lines]), "Mend them, and run again.")
+        several.errors = distinct
+        raise several
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -69,7 +69,7 @@ def test_our_own_bug_exits_3_and_keeps_the_traceback_in_a_log(monkeypatch):
 
 def test_plan_prints_a_table(hub):
     hub.push("org/model", checkpoint_files())
-    result = invoke("plan", "org/model")
+    result = invoke("plan", "org/model", "--estimate")
     assert result.exit_code == 0
     assert "156,672 parameters" in result.stdout
     assert "Q3_K_M" in result.stdout

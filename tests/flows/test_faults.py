@@ -103,7 +103,8 @@ def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(at_once, ti
         "$@" > full.log 2>&1; echo $? > full.status
         mount -o remount,size=1g "$QUANTSHIP_HOME" && "$@" --json
     """
-    release = [sys.executable, "-m", "quantship", "release", tiny["laguna"], "--recipe", session.recipe_file(RECIPE)]
+    recipe = session.recipe_file(RECIPE | {"resources": {"check_disk": False}})  # as if it had filled meanwhile
+    release = [sys.executable, "-m", "quantship", "release", tiny["laguna"], "--recipe", recipe]
     command = [*unshare, "sh", "-c", script, "sh", str(round(1.15 * baseline_bytes)), *release]
     env = session.environment({"QUANTSHIP_HOME": str(small)})
     done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=3000)

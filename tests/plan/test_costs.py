@@ -17,7 +17,7 @@ def plan(hub, tmp_path, monkeypatch):
     hub.push("org/m", checkpoint_files())
 
     def make(*variants, shapes=MLP, machine=CPU, source="org/m", **recipe):
-        monkeypatch.setattr(sizes, "read_shapes", lambda _: shapes)
+        monkeypatch.setattr(sizes, "shapes_of", lambda _: shapes)
         monkeypatch.setattr(sizes, "this_machine", lambda: machine)
         (tmp_path / "recipe.yaml").write_text(yaml.safe_dump({"variants": list(variants), **recipe}))
         return make_plan(make_request(source, str(tmp_path / "recipe.yaml")))
@@ -74,6 +74,6 @@ def test_only_the_active_experts_cost_a_token_time(plan, hub):
 
 
 def test_the_command_gives_disk_and_time(workshop):
-    assert "Takes roughly" in command("plan", "org/m", "--quant", "Q8_0").stdout
-    document = command("plan", "org/m", "--quant", "Q8_0", "--json").document
+    assert "Takes roughly" in command("plan", "org/m", "--estimate", "--quant", "Q8_0").stdout
+    document = command("plan", "org/m", "--estimate", "--quant", "Q8_0", "--json").document
     assert document["hours"] == pytest.approx(sum(document["hours_by_stage"].values()), abs=0.001)

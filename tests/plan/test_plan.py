@@ -18,7 +18,7 @@ def test_a_plan_downloads_no_weights(hub):
     plan = make_plan(make_request("org/model", quants=["Q8_0", "BF16"]))
     assert plan.parameters == 612 * 256
     assert [(variant.name, variant.bits_per_weight) for variant in plan.variants] == [("Q8_0", 8.5), ("BF16", 16)]
-    assert hub.downloads == ["config.json"]
+    assert hub.downloads == []
 
 
 def test_quant_names_are_taken_as_people_type_them(folder):
@@ -66,4 +66,4 @@ def test_the_estimates_are_near_the_real_files(default_release, session):
     assert len(plan["variants"]) == 5
     for variant in plan["variants"]:
         for key in ("size_bytes", "bits_per_weight"):
-            assert variant[key] == pytest.approx(default_release.variants[variant["name"]][key], rel=0.05)
+            assert variant[key] == pytest.approx(default_release.variants[variant["name"]][key], rel=0.02)

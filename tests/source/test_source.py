@@ -66,7 +66,7 @@ def test_a_file_that_stays_wrong_fails_and_the_finished_ones_are_kept(hub, store
         ("org/model@nope", "has no revision nope"),
         ("org/gated", "is gated"),
         ("./absent", "There is no folder"),
-        ("a/b/c", "There is no folder"),
+        ("a/b/c", "There is no folder a/b/c. The Hub has no model a/b"),
     ],
 )
 def test_an_unknown_source_is_bad_input(hub, text, message):

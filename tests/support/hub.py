@@ -42,6 +42,7 @@ class FakeHub(ThreadingHTTPServer):
         self.ignored = set()
         self.owners = {"acme"}
         self.status = None
+        self.takes_ranges = True
         self.latency_s = 0
         # By route, for its next requests: a status, one of the words above, a function to call first, or None.
         self.faults = defaultdict(list)
@@ -183,7 +184,7 @@ class _Handler(BaseHTTPRequestHandler):
         if (data := files.get(name)) is None:
             raise _RefusalError(404, "EntryNotFound")
         headers = {"X-Repo-Commit": self.commit_at(self.revision), "ETag": f'"{_oid(name, data)}"'}
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+        if hub.takes_ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             return 206, data[int(span[1]) : int(span[2]) + 1], headers
         if self.command == "GET":
             hub.downloads.append(name)

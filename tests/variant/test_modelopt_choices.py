@@ -116,7 +116,6 @@ OWN_CODE = {"model_type": "nemotron-nas", "auto_map": {"AutoModelForCausalLM": "
         (source_with({"quantization_config": {"bits": 4}}), {}, UnsupportedError, "quantized already"),
         (source_with({"model_type": "gpt2"}), {}, UnsupportedError, "transposed"),
         (source_with({"is_encoder_decoder": True}), {}, UnsupportedError, "encoder"),
-        (source_with({}, "pytorch_model.bin"), {}, UnsupportedError, "safetensors"),
     ],
 )
 def test_obstacles_are_known_before_any_download(source, settings, kind, message):

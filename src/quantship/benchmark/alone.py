@@ -16,6 +16,7 @@ from quantship.recipe.benchmark import BenchmarkSettings
 from quantship.recipe.model import Recipe
 from quantship.source.checkpoint import Checkpoint, obtain
 from quantship.source.source import resolve_source
+from quantship.source.tidy import tidy
 from quantship.store.store import Store
 from quantship.target.catalog import CPU, target_of
 from quantship.target.machine import this_machine
@@ -83,7 +84,7 @@ class Served:
         return LlamaServer(self.llama, self.weights, profile, draft)
 
     def _obtain(self, name: str) -> Checkpoint:
-        return obtain(self.store, resolve_source(name, self.recipe.source))
+        return tidy(self.store, obtain(self.store, resolve_source(name, self.recipe.source)))
 
 
 def time_alone(

@@ -33,7 +33,7 @@ def fetch_released(store: Store, remote: Remote, manifest: Manifest) -> Folder:
 def gate_again(
     store: Store, folder: Path, manifest: Manifest, source: str | None, own: Recipe | None, depth: Depth | None
 ) -> Iterator[Finding]:
-    source = source or (f"{manifest.source.repo}@{manifest.source.commit}" if manifest.source.repo else None)
+    source = source or manifest.source.pinned
     if source is None:
         message = "The source was a local folder, so nothing is compared with it. Give it with --source."
         yield Finding(check="source", severity="warning", message=message)

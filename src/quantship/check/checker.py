@@ -25,6 +25,7 @@ from quantship.recipe.model import Recipe
 from quantship.recipe.serve import EngineServing
 from quantship.source.checkpoint import Checkpoint, obtain
 from quantship.source.source import Source
+from quantship.source.tidy import tidy
 from quantship.store.store import Store
 from quantship.target.catalog import target_of
 from quantship.target.machine import this_machine
@@ -164,7 +165,7 @@ class Checker:
 
     @cached_property
     def _checkpoint(self) -> Checkpoint | None:
-        return obtain(self.store, self.source) if self.source else None
+        return tidy(self.store, obtain(self.store, self.source)) if self.source else None
 
     @cached_property
     def _bf16(self) -> Artifact:

@@ -11,7 +11,7 @@ from quantship.gate.report import Finding, Verdict
 from quantship.gate.symptoms.answer import answer_symptoms
 from quantship.gate.symptoms.session import session_symptoms
 from quantship.gate.symptoms.symptom import Symptom, excerpt
-from quantship.text_files import open_text, parse_json_object
+from quantship.text_files import parse_json_object, read_lines
 
 _FORMS = 'Write it as {"prompt": ..., "text": ...} or {"messages": [{"role": ..., "content": ...}, ...]}.'
 
@@ -53,12 +53,9 @@ class _Conversation(BaseModel):
 
 def check_transcripts(path: Path) -> list[LineReport]:
     reports = []
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            # Files that were joined have a byte order mark in the middle.
-            if line := line.lstrip("\ufeff").strip():
-                findings = tuple(_judge(line, f"{path}, line {number}"))
-                reports.append(LineReport(line=number, verdict="fail" if findings else "pass", findings=findings))
+    for number, line in read_lines(path):
+        findings = tuple(_judge(line, f"{path}, line {number}"))
+        reports.append(LineReport(line=number, verdict="fail" if findings else "pass", findings=findings))
     if not reports:
         raise InputError(f"{path} holds no transcript.", f"Give one JSON object on each line. {_FORMS}")
     return reports
@@ -66,11 +63,9 @@ def check_transcripts(path: Path) -> list[LineReport]:
 
 def _judge(line: str, where: str) -> list[Finding]:
     try:
-        entry = parse_json_object(line, where)
+        entry = parse_json_object(line, where, has_unique_keys=True)
     except InputError as error:
         raise InputError(error.cause, f"Each transcript must be on one line of its own. {_FORMS}") from error
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"{where} cannot be read as JSON: {error}.", _FORMS) from error
     try:
         return _judge_answer(entry, where) if entry.get("messages") is None else _judge_conversation(entry, where)
     except ValidationError as error:

@@ -21,11 +21,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Source = Annotated[str, typer.Argument(help="A Hub repo (owner/name, or owner/name@revision) or a local folder.")]
+Source = Annotated[
+    str, typer.Argument(help="A local folder, or a Hub repo as owner/name[/folder][@revision] or its URL.")
+]
 Recipe = Annotated[str, typer.Option(metavar="NAME|FILE", help="A built-in recipe, or a YAML file.")]
 Quants = Annotated[
     list[str] | None,
-    typer.Option("--quant", metavar="TYPE", help="NVFP4, FP8 or a type of llama.cpp. Repeat for more."),
+    typer.Option("--quant", metavar="TYPE", help="NVFP4, FP8, a type of llama.cpp or tuned:GOAL. Repeat for more."),
 ]
 LowDisk = Annotated[bool, typer.Option("--low-disk", help="Delete each variant here once it is uploaded.")]
 
@@ -79,13 +81,29 @@ def plan(
     quants: Quants = None,
     depth: Depth = None,
     low_disk: LowDisk = False,
+    estimate: Annotated[
+        bool, typer.Option("--estimate", help="Do not ask llama.cpp, which may first have to be compiled.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Estimate each variant's size, the peak disk and the hours, without downloading weights."""
+    """Find what would stop a release, and predict sizes, memory, disk and hours, without downloading weights."""
     with errors_rendered(as_json):
         from quantship.cli.plan import run
 
-        run(source, recipe, quants, as_json, low_disk=low_disk, depth=depth)
+        status = run(source, recipe, quants, as_json, low_disk=low_disk, depth=depth, estimate=estimate)
+    raise typer.Exit(status)
+
+
+@app.command()
+def init(
+    file: Annotated[Path, typer.Argument(help="The recipe to write.")] = Path("recipe.yaml"),
+    schema_only: Annotated[bool, typer.Option("--schema-only", help="Only renew the schema beside it.")] = False,
+) -> None:
+    """Write a commented recipe to start from, and its JSON Schema for your editor."""
+    with errors_rendered(as_json=False):
+        from quantship.cli.init import run
+
+        run(file, schema_only=schema_only)
 
 
 @app.command()

@@ -1,15 +1,22 @@
 """`quantship plan`."""
 
+import json
 import shutil
+from functools import partial
 
 from rich import box
 from rich.table import Column, Table
 
-from quantship.cli.terminal import make_console
+from quantship.cli.terminal import make_console, print_error, showing_progress
+from quantship.errors import ExitStatus, InputError
 from quantship.locations import home_folder
+from quantship.plan.ask import ask_llama_cpp
 from quantship.plan.request import make_request
-from quantship.plan.sizes import make_plan
+from quantship.plan.room import require_disk
+from quantship.plan.sizes import Plan, make_plan
 from quantship.recipe.gate import Depth
+from quantship.store.store import Store
+from quantship.toolchains.llama_cpp import ensure_llama_cpp
 from quantship.units import format_bytes
 
 
@@ -21,25 +28,41 @@ def run(
     *,
     low_disk: bool = False,
     depth: Depth | None = None,
-) -> None:
-    request = make_request(source, recipe, quants, None, depth)
-    plan = make_plan(request, low_disk=low_disk)
+    estimate: bool = False,
+) -> ExitStatus:
+    store = Store(home_folder())
+    with showing_progress():
+        request = make_request(source, recipe, quants, None, depth)
+        llama = ensure_llama_cpp(request.recipe.llama_cpp) if request.engines.llama_cpp and not estimate else None
+        plan = make_plan(request, low_disk=low_disk, ask=partial(ask_llama_cpp, store, llama) if llama else None)
     for warning in request.warnings():
         make_console(stderr=True).print(warning, style="yellow")
+    if not as_json:
+        _print(plan, request.recipe.gate.depth)
+    errors = []
+    try:
+        require_disk(store.home, request, plan)
+    except InputError as error:  # the plan still holds for another machine
+        print_error(error)
+        errors.append({"message": str(error)})
     if as_json:
-        print(plan.model_dump_json(indent=2))
-        return
+        print(json.dumps(plan.model_dump(mode="json") | {"errors": errors}, indent=2))
+    return ExitStatus.BAD_INPUT if errors else ExitStatus.PASSED
+
+
+def _print(plan: Plan, depth: Depth) -> None:
     console, home = make_console(), home_folder()
     console.print(plan.source, style="bold")
     about = "" if plan.parameters_are_exact else "About "
     console.print(f"{about}{plan.parameters:,} parameters in {format_bytes(plan.source_bytes)}")
-    columns = (Column(heading, justify="right") for heading in ("Estimated size", "Bits/weight"))
-    table = Table("Variant", *columns, box=box.SIMPLE_HEAD)
+    headings = ("Size", "Bits/weight", f"Memory at {plan.context_tokens:,} tokens")
+    table = Table("Variant", *(Column(heading, justify="right") for heading in headings), box=box.SIMPLE_HEAD)
     for variant in plan.variants:
-        figures = (
-            (format_bytes(variant.size_bytes), f"{variant.bits_per_weight:.2f}") if variant.size_bytes else ("?", "?")
+        size, memory = (format_bytes(each) if each else "?" for each in (variant.size_bytes, variant.memory_bytes))
+        bits = f"{variant.bits_per_weight:.2f}" if variant.bits_per_weight else "?"
+        table.add_row(
+            variant.name, size if variant.is_exact or not variant.size_bytes else f"about {size}", bits, memory
         )
-        table.add_row(variant.name, *figures)
     console.print(table, soft_wrap=False)
     for skipped in plan.skipped:
         console.print(f"{skipped.name} is skipped: {skipped.reason}")
@@ -54,5 +77,4 @@ def run(
         hint = f"With --publish and --low-disk, about {format_bytes(plan.low_disk_bytes)}."
         console.print(hint, style="" if style else "dim")
     time = f"{plan.hours:,.1f} hours" if plan.hours >= 1.5 else f"{max(2, round(60 * plan.hours))} minutes"
-    depth = request.recipe.gate.depth
     console.print(f"Takes roughly {time} here at the {depth} depth, without building toolchains or uploading.")

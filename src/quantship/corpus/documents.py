@@ -10,7 +10,7 @@ import yaml
 
 from quantship.errors import InputError
 from quantship.locations import CONFIGS
-from quantship.text_files import open_text, parse_json_object, read_text
+from quantship.text_files import open_text, parse_json_object, read_lines, read_text
 
 Part = Literal["calibration", "evaluation"]
 Document = dict[str, Any]
@@ -69,14 +69,12 @@ def _json_rows(path: Path) -> Generator[tuple[str, Any]]:
     if is_array:
         if path.stat().st_size > _MAX_JSON_BYTES:
             raise InputError(f"{path} is one JSON list of over 32 MiB.", "Save it as JSONL, one document a line.")
-        rows = parse_json_object(f'{{"rows":{read_text(path)}}}', str(path))["rows"]
+        rows = parse_json_object(f'{{"rows":{read_text(path)}}}', str(path), has_unique_keys=True)["rows"]
         yield from ((f"{path}, item {number}", row) for number, row in enumerate(rows, 1))
         return
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                where = f"{path}, line {number}"
-                yield where, parse_json_object(line.lstrip("\ufeff"), where)
+    for number, line in read_lines(path):
+        where = f"{path}, line {number}"
+        yield where, parse_json_object(line, where, has_unique_keys=True)
 
 
 def _parquet_rows(path: Path) -> Generator[tuple[str, Any]]:

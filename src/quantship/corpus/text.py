@@ -14,6 +14,7 @@ from quantship.process import Command, Job
 from quantship.recipe.model import Recipe, TextSettings
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.staging import staged
+from quantship.source.template import refusing_an_endless_template
 from quantship.store.step import Step, StoredFile
 from quantship.store.store import Store
 from quantship.target.lock import one_core
@@ -153,7 +154,8 @@ def render_corpus(
         with staged(checkpoint, job.folder, recipe.source.allow_code) as view:
             request = view.folder.parent / "request.json"
             request.write_text(json.dumps({"allow_code": recipe.source.allow_code, "parts": requests}))
-            toolchain.run_script(job, "render_corpus.py", [view.folder, request], view.env)
+            with refusing_an_endless_template(checkpoint.name):
+                toolchain.run_script(job, "render_corpus.py", [view.folder, request], view.env)
 
     inputs = {
         "tokenizer": checkpoint.digest_without_weights,

@@ -17,6 +17,7 @@ from quantship.recipe.model import Recipe
 from quantship.recipe.vllm import VERSION_PATTERN, VllmOrigin
 from quantship.source.checkpoint import Checkpoint, obtain
 from quantship.source.source import resolve_source
+from quantship.source.tidy import tidy
 from quantship.store.store import Store
 from quantship.target.catalog import target_of
 from quantship.target.machine import this_machine
@@ -115,12 +116,12 @@ def _obtain(store: Store, pinned: SourceEntry, local: str | None, recipe: Recipe
             f"The draft takes the tokenizer of {pinned.name}, which was a local folder.",
             "Serve another profile, or release from a Hub repo.",
         )
-    name = f"{pinned.repo}@{pinned.commit}" if pinned.repo else str(local)
+    name = pinned.pinned or str(local)
     checkpoint = obtain(store, resolve_source(name, recipe.source))
     expected = {file.path: file.sha256 for file in pinned.files}
     if any(checkpoint.sha256[file] != expected.get(file) for file in checkpoint.source.weights):
         raise InputError(f"{name} has changed since the gate.", "Restore it, or run the release again.")
-    return checkpoint
+    return tidy(store, checkpoint)
 
 
 def _note_differences(run: RunEntry, version: str, target: str) -> None:

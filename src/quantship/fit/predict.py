@@ -87,7 +87,7 @@ def _converted_header(store: Store, llama: LlamaCpp, source: Source, entries: En
     def run(job: Job) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             names = stand_ins.write_checkpoint(folder := Path(scratch), source, entries)
-            with staged_files(source.name, folder, names, folder, allow_code=False) as view:
+            with staged_files(source.name, folder.joinpath, names, folder, allow_code=False) as view:
                 arguments = [llama.tree.folder / CONVERTER, view.folder, "--outtype", "bf16", "--outfile", _HEADER]
                 try:
                     llama.run_script(job, "convert_header.py", arguments, view.env)

@@ -9,6 +9,7 @@ import numpy as np
 
 from quantship.fit.checkpoint import Entries
 from quantship.source.source import Source
+from quantship.source.tensors import safetensors_header
 from quantship.variant.gguf.header import Header
 
 _GGUF_PADDING = 1 << 16  # more than any alignment
@@ -16,19 +17,18 @@ _GGUF_PADDING = 1 << 16  # more than any alignment
 
 def write_checkpoint(folder: Path, source: Source, entries: Entries) -> list[str]:
     """Returns the files' names. None of the source's own files is among them, so none of its code can run."""
-    header, end = {}, 0
-    for name, entry in entries.items():
-        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.size_bytes]}
-        end += entry.size_bytes
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    _write_with_hole(folder / "model.safetensors", len(encoded).to_bytes(8, "little") + encoded, end)
+    write_weights(folder / "model.safetensors", entries)
     (folder / "config.json").write_text(json.dumps(source.config), encoding="utf-8")
     if str(source.config.get("model_type")).startswith("gemma3"):
         # Its converter counts the tokens, to cut the embedding down to them.
         rows = max((entry.shape[0] for name, entry in entries.items() if "embed_tokens" in name), default=0)
         (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [0] * rows}, "added_tokens": []}))
     return sorted(path.name for path in folder.iterdir())
+
+
+def write_weights(path: Path, entries: Entries) -> None:
+    path.parent.mkdir(exist_ok=True)
+    _write_with_hole(path, safetensors_header(entries), sum(entry.size_bytes for entry in entries.values()))
 
 
 def header_bytes(path: Path, header: Header) -> bytes:

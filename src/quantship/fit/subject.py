@@ -68,8 +68,8 @@ def _checkpoint(store: Store, text: str, quant: str | None, engine: EngineName |
     source = resolve_source(text, recipe.source)
     entries: checkpoint.Entries | None = read_entries(source, needs_data=False)
     if not entries:
-        next_step = "Save it as safetensors, or make a GGUF with `quantship release` and give that."
-        raise InputError(f"{source.name} has no safetensors headers to tell its tensors' shapes.", next_step)
+        next_step = "Download it and give its folder, or make a GGUF with `quantship release` and give that."
+        raise InputError(f"The shapes of the tensors of {source.name} cannot be read without its weights.", next_step)
     own = checkpoint.quantization_of(source, entries)
     variant = quant or own or BASELINE
     is_for_vllm = variant in CHECKPOINT_VARIANTS or variant == own

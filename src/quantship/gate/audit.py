@@ -61,7 +61,6 @@ def audit_found(
 
     The toolchain is asked for last, and only if all else is sound and the files are not the source's own.
     """
-    has_originals = bool(checkpoint and all(name.endswith(".safetensors") for name in checkpoint.source.weights))
 
     def run(job: Job) -> None:
         try:
@@ -71,7 +70,7 @@ def audit_found(
             message = f"{error.message} Download or export it again."
             findings = [Finding(check=error.check, severity="error", message=message)]
         else:
-            if checkpoint and has_originals:
+            if checkpoint:
                 faults += _found_weight_faults(headers, export, checkpoint, job)
             else:
                 faults += lone_weight_faults(headers, job.activity)
@@ -86,8 +85,6 @@ def audit_found(
     if not checkpoint:
         reason = "It was not compared with the source's: no source was given."
         return notes + [NotRun(check=name, reason=reason) for name in _NEED_A_SOURCE]
-    if not has_originals:
-        notes.append(NotRun(check="weights", reason="They were not compared: the source's are no safetensors."))
     if failed := [finding.check for finding in findings if finding.severity == "error"]:
         skipped = _NEED_A_SOURCE[0 if "file" in failed else 1 :]
         return notes + [

@@ -52,7 +52,7 @@ def _processors(names: Collection[str]) -> list[str]:
 def _source_json(checkpoint: Checkpoint | None, name: str) -> dict[str, Any]:
     with suppress(InputError):
         if checkpoint and name in checkpoint.sha256:
-            return parse_json_object(read_text(checkpoint.folder / name), name)
+            return parse_json_object(read_text(checkpoint.path(name)), name)
     return {}
 
 

@@ -30,7 +30,9 @@ def compare_meaning(
         return [], []
     toolchain = get_toolchain()
     source = describe_source(store, toolchain, checkpoint, allow_code)
-    found = describe_folder(store, toolchain, export.model, export.variant, export.folder, ours, allow_code, source)
+    found = describe_folder(
+        store, toolchain, export.model, export.variant, export.folder.joinpath, ours, allow_code, source
+    )
     faults: list[Fault] = []
     notes: Notes = []
     if found.config and source.config:

@@ -21,7 +21,7 @@ def parity_faults(export: Export, checkpoint: Checkpoint) -> Iterator[Fault]:
     for name in export.files:
         if name not in checkpoint.sha256 and _check_of(name) != "support_files":
             yield Fault(_check_of(name), "Files that an engine reads, and that the source does not have", name)
-    ours, theirs = read_json(export, CONFIG), parse_json_object(read_text(checkpoint.folder / CONFIG), CONFIG)
+    ours, theirs = read_json(export, CONFIG), parse_json_object(read_text(checkpoint.path(CONFIG)), CONFIG)
     if "quantization_config" not in ours:
         yield Fault("config", f"Keys that {CONFIG} lacks", "quantization_config")
     for key in sorted((ours.keys() | theirs.keys()) - {"quantization_config"}):

@@ -12,6 +12,7 @@ from quantship.gate.report import Blame, Fidelity, Finding, NotRun, Rate, Verdic
 from quantship.profile.profile import EngineName, Profile
 from quantship.recipe.gate import Limits
 from quantship.recipe.publish import RepoKind
+from quantship.source.address import Address
 from quantship.source.card import SourceCard
 from quantship.target.machine import Machine
 from quantship.tuning.record import RepairTry, Tuning
@@ -38,7 +39,14 @@ class SourceEntry(Frozen):
     name: str
     repo: str | None
     commit: str | None
+    folder: str = Field(default="", exclude_if=lambda folder: not folder)
+    """In the repo."""
     files: tuple[FileEntry, ...]
+
+    @property
+    def pinned(self) -> str | None:
+        """As a command takes it. None for a local folder."""
+        return str(Address(self.repo, self.commit, self.folder)) if self.repo else None
 
 
 class TextEntry(Frozen):

@@ -55,7 +55,8 @@ class History:
     """Manifests, the latest first, in the place of the home's."""
 
     def of_the_source(self, engine: str, profile: str) -> Earlier | None:
-        weights = {self.checkpoint.sha256[name] for name in self.checkpoint.source.weights}
+        given = self.checkpoint.as_given
+        weights = {given.sha256[name] for name in given.source.weights}
         return self._find(BASELINE, engine, profile, lambda manifest, _: weights <= _hashes(manifest.source))
 
     def of_a_variant(self, name: str, engine: str, profile: str, hashes: Collection[str]) -> Earlier | None:
@@ -107,7 +108,7 @@ class History:
                     yield path.parent, manifest
 
     def _was_scored_alike(self, manifest: Manifest) -> bool:
-        text, hashes = self.text, self.checkpoint.sha256
+        text, hashes = self.text, self.checkpoint.as_given.sha256
         is_same_text = (manifest.evaluation.sha256, manifest.evaluation.tokens) == (
             text.file.sha256,
             text.chunks * text.chunk_tokens,

@@ -76,9 +76,8 @@ class Run:
 
 
 def source_entry(checkpoint: Checkpoint) -> SourceEntry:
-    source = checkpoint.source
-    repo = source.location if isinstance(source.location, HubRepo) else None
-    files = (FileEntry(path=name, size_bytes=source.files[name], sha256=sha) for name, sha in checkpoint.sha256.items())
-    return SourceEntry(
-        name=source.name, repo=repo.id if repo else None, commit=repo.commit if repo else None, files=tuple(files)
-    )
+    source, hashes = checkpoint.as_given.source, checkpoint.as_given.sha256
+    files = tuple(FileEntry(path=name, size_bytes=source.files[name], sha256=sha) for name, sha in hashes.items())
+    if isinstance(repo := source.location, HubRepo):
+        return SourceEntry(name=source.name, repo=repo.id, commit=repo.commit, folder=repo.folder, files=files)
+    return SourceEntry(name=source.name, repo=None, commit=None, files=files)

@@ -63,11 +63,11 @@ class Estimates:
 def peak_disk_bytes(estimates: Estimates, *, low_disk: bool) -> int:
     request, sizes = estimates.request, estimates.sizes
     source, names = request.source, request.variants.names
-    held = peak = estimates.download_bytes + _records_bytes(request)
+    held = peak = estimates.download_bytes + _records_bytes(request) + (source.weight_bytes if source.is_pickled else 0)
     if request.engines.llama_cpp:
         held += sizes[BASELINE] + estimates.projector_bytes
         # The converter reads a copy of a checkpoint that has masks among its tensors.
-        peak = held + (sum(source.files[name] for name in source.weights) if mask_suffixes(source) else 0)
+        peak = held + (source.weight_bytes if mask_suffixes(source) else 0)
         held += _split_bytes(estimates, BASELINE) + sum(size for _, size in estimates.drafts)
         held += sizes[request.recipe.gate.reference] if request.recipe.gate.reference != BASELINE else 0
     held += _measurements_bytes(estimates) + _hessians_bytes(estimates)

@@ -54,7 +54,7 @@ def source_fits_vllm(recipe: Recipe, source: Source, profile: Profile, machine: 
     memories = [gpu.memory_bytes or machine.memory_bytes for gpu in machine.gpus] or [machine.memory_bytes]
     if len(memories) < tensor * pipeline:  # vLLM will refuse the flags, and say why better than we can
         tensor, pipeline = len(memories), 1
-    weights = sum(source.files[name] for name in source.weights)
+    weights = source.weight_bytes
     if not (layout := layout_of_size(source, weights)):
         return weights <= _ROOM_FOR_WEIGHTS * sum(memories[: tensor * pipeline])
     context = profile.number_of("--max-model-len") or usual_context(source.context_tokens)

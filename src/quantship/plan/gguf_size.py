@@ -4,13 +4,10 @@ import math
 import re
 
 from quantship.source.source import Source
-from quantship.source.tensors import Shapes, source_bits
+from quantship.source.tensors import EMBEDDING, NOT_THE_LANGUAGE_MODEL, OUTPUT, Shapes, source_bits
 from quantship.tuning.catalog import bits_of, types_for
 from quantship.variant.gguf.types import QuantType
 
-NOT_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|audio|connector|projector")
-_OUTPUT = re.compile(r"(^|\.)(lm_head|embed_out|output)\.weight$")
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings|embed_in|wte|word_embeddings|tok_embeddings)\.weight$")
 _KEPT_IN_F32 = re.compile(r"(^|\.)(wpe|gate|router|conv1d)\.weight$")
 _METADATA_BYTES_PER_TOKEN = 36
 _Q8_BITS = 8.5
@@ -25,7 +22,7 @@ def metadata_bytes(source: Source) -> int:
 
 
 def shapes_from_file_size(source: Source) -> Shapes:
-    parameters = 8 * sum(source.files[name] for name in source.weights) // source_bits(source)
+    parameters = 8 * source.weight_bytes // source_bits(source)
     return {"weights": (parameters // 256, 256)}
 
 
@@ -61,7 +58,7 @@ def least_tuned_bits(shapes: Shapes, output_type: str | None) -> float:
 
 
 def _output_in(shapes: Shapes) -> re.Pattern[str]:
-    return _OUTPUT if any(map(_OUTPUT.search, shapes)) else _EMBEDDING
+    return OUTPUT if any(map(OUTPUT.search, shapes)) else EMBEDDING
 
 
 def _is_kept(tensor: str, shape: tuple[int, ...]) -> bool:

@@ -8,22 +8,27 @@ from pydantic import ValidationError
 
 from quantship.benchmark.sweep import require_context
 from quantship.engine.llama_flags import places_the_model
-from quantship.errors import InputError, QuantshipError
+from quantship.errors import InputError, Problems, QuantshipError, raise_together
 from quantship.gate.behaviour.probes import chosen_probes
 from quantship.gate.lineup import Scope, select_profiles
+from quantship.locations import home_folder
 from quantship.manifest.model import Skipped
 from quantship.manifest.previous import manifests_in
 from quantship.manifest.released import read_manifest
+from quantship.plan.ask import ask_llama_cpp
 from quantship.plan.engines import Engines, choose_engines
 from quantship.plan.gguf_size import shapes_from_file_size
 from quantship.plan.tuned import tuned_bits
 from quantship.profile.profile import profiles_for
 from quantship.recipe.gate import Depth, GateSettings, Limits
 from quantship.recipe.load import DEFAULT_RECIPE, load_recipe
-from quantship.recipe.model import DATASET_PREFIX, Recipe
-from quantship.source.source import Source, resolve_source
-from quantship.source.tensors import read_shapes
+from quantship.recipe.model import DATASET_PREFIX, LlamaCppSettings, Recipe
+from quantship.source.preflight import inspect_source
+from quantship.source.source import MissingShardsError, Source, resolve_source
+from quantship.source.tensors import shapes_of
+from quantship.store.store import Store
 from quantship.target.machine import Machine, this_machine
+from quantship.toolchains.llama_cpp import ensure_llama_cpp, pinned_is_built
 from quantship.toolchains.llama_cpp_source import require_checkout
 from quantship.tuning.goal import Kld, Stock, goal_of
 from quantship.variant.gguf.types import obstacle, pinned_types
@@ -61,6 +66,9 @@ class Selection:
     def without(self, errors: Mapping[str, QuantshipError | None]) -> "Selection":
         obstacles = {name: error for name, error in errors.items() if error}
         if obstacles and (not self.are_defaults or len(obstacles) == len(self.names)):
+            raise_together(
+                [error for error in obstacles.values() if isinstance(error, InputError) and not self.are_defaults]
+            )
             raise next(iter(obstacles.values()))
         names = tuple(name for name in self.names if name not in obstacles)
         skipped = tuple(Skipped(name=name, reason=error.cause) for name, error in obstacles.items())
@@ -138,29 +146,52 @@ def make_request(
 def read_wish(
     source: str, recipe: str, quants: Sequence[str] | None, calibration: str | None, depth: Depth | None, low_disk: bool
 ) -> Wish:
-    settings = _with_options(load_recipe(recipe), quants, calibration, low_disk)
+    settings, problems = _with_options(load_recipe(recipe), quants, calibration, low_disk), Problems()
     are_defaults = not quants and (recipe == DEFAULT_RECIPE or not settings.variants)
     names = tuple(dict.fromkeys(map(canonical_name, settings.variants or load_recipe().variants or ())))
-    known = None if settings.llama_cpp.is_fork else pinned_types()
-    selection = Selection(names, are_defaults).narrowed_to(known, settings)
+    known, selection = None if settings.llama_cpp.is_fork else pinned_types(), Selection((), are_defaults)
+    with problems.noted():
+        selection = Selection(names, are_defaults).narrowed_to(known, settings)
     gate = with_canonical_limits(settings.gate).model_copy(update={"depth": depth or settings.gate.depth})
-    Selection(tuple(gate.limits_by_variant), are_defaults=False).narrowed_to(known, Recipe())
     settings = settings.model_copy(update={"variants": names, "gate": _with_the_goals(gate, selection)})
-    chosen_probes(gate)
-    _require_files(settings)
-    if gate.reference != BASELINE and BASELINE in names:
+    with problems.noted():
+        Selection(tuple(gate.limits_by_variant), are_defaults=False).narrowed_to(known, Recipe())
+    with problems.noted():
+        chosen_probes(gate)
+    for require in (_require_files, _require_a_loaded_baseline, _require_a_use_for_the_text):
+        with problems.noted():
+            require(settings)
+    with problems.noted():
+        resolved = _inspected(source, settings, selection, problems)
+    problems.raise_any()
+    return Wish(resolved, settings, selection)
+
+
+def _inspected(text: str, recipe: Recipe, selection: Selection, problems: Problems) -> Source:
+    try:
+        source, is_whole = resolve_source(text, recipe.source), True
+    except MissingShardsError as error:
+        problems.add(error)
+        source, is_whole = error.source, False
+    entries = inspect_source(source, problems, is_whole=is_whole)
+    with problems.noted():
+        require_context(recipe.benchmark, source.context_tokens, is_headline_fixed=False)
+    for name in selection.tuned if entries or not problems else ():
+        with problems.noted():
+            tuned_bits(name, source, shapes_of(entries) if entries else shapes_from_file_size(source), recipe)
+    # Otherwise it is asked later. No problem that is known should wait for a compile.
+    if problems and entries and selection.gguf_types and recipe.llama_cpp == LlamaCppSettings() and pinned_is_built():
+        with problems.noted():
+            ask_llama_cpp(Store(home_folder()), ensure_llama_cpp(recipe.llama_cpp), source, entries, recipe)
+    return source
+
+
+def _require_a_loaded_baseline(recipe: Recipe) -> None:
+    if (reference := recipe.gate.reference) != BASELINE and BASELINE in (recipe.variants or ()):
         raise InputError(
-            f"With gate.reference {gate.reference}, the {BASELINE} file is never loaded, and so cannot be released.",
+            f"With gate.reference {reference}, the {BASELINE} file is never loaded, and so cannot be released.",
             f"Leave {BASELINE} out of the variants, or make it the reference.",
         )
-    _require_a_use_for_the_text(settings, names)
-    resolved = resolve_source(source, settings.source)
-    require_context(settings.benchmark, resolved.context_tokens, is_headline_fixed=False)
-    if resolved.is_local or selection.tuned:
-        shapes = read_shapes(resolved) or shapes_from_file_size(resolved)  # refuses a truncated file
-        for name in selection.tuned:
-            tuned_bits(name, resolved, shapes, settings)
-    return Wish(resolved, settings, selection)
 
 
 def require_a_destination(request: Request, owner: str | None) -> None:
@@ -203,7 +234,8 @@ def _with_options(recipe: Recipe, quants: Sequence[str] | None, calibration: str
         raise InputError("--quant names no type.", "Give one, such as Q4_K_M.") from error
 
 
-def _require_a_use_for_the_text(recipe: Recipe, variants: Collection[str]) -> None:
+def _require_a_use_for_the_text(recipe: Recipe) -> None:
+    variants = recipe.variants or ()
     is_used = recipe.gguf.imatrix == "compute" or recipe.may_tune or any(name in MODELOPT_VARIANTS for name in variants)
     if not is_used and (recipe.calibration.file or recipe.calibration.dataset):
         raise InputError(

@@ -1,17 +1,19 @@
 """Estimates each variant's size from the source's tensor shapes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Literal
 
 from quantship import progress
 from quantship.errors import QuantshipError, UnsupportedError
+from quantship.fit.checkpoint import layout_of_size
+from quantship.fit.layout import Load, usual_context
 from quantship.frozen import Frozen
 from quantship.manifest.model import Skipped
+from quantship.plan.ask import Sizes
 from quantship.plan.disk import Estimates, peak_disk_bytes
 from quantship.plan.gguf_size import (
-    NOT_THE_LANGUAGE_MODEL,
     language_model,
     metadata_bytes,
     shapes_from_file_size,
@@ -20,8 +22,9 @@ from quantship.plan.gguf_size import (
 from quantship.plan.hours import seconds_by_stage
 from quantship.plan.request import Request
 from quantship.plan.tuned import tuned_bits
+from quantship.recipe.model import Recipe
 from quantship.source.source import Source, resolve_source
-from quantship.source.tensors import Shapes, read_shapes, source_bits
+from quantship.source.tensors import NOT_THE_LANGUAGE_MODEL, Entry, Shapes, read_entries, shapes_of, source_bits
 from quantship.target.machine import this_machine
 from quantship.variant.gguf.types import pinned_types
 from quantship.variant.modelopt.formats import NVFP4_BITS
@@ -29,6 +32,7 @@ from quantship.variant.modelopt.layers import choose_layers
 from quantship.variant.modelopt.names import is_linear, unit_of
 from quantship.variant.names import BASELINE, FP8, MODELOPT_VARIANTS, NVFP4, NVFP4_GGUF, is_tuned
 
+Asker = Callable[[Source, Mapping[str, Entry], Recipe, Collection[str]], Sizes]
 _FP8_GGUF = f"{FP8}_GGUF"
 
 
@@ -37,6 +41,10 @@ class PlannedVariant(Frozen):
     size_bytes: int | None
     """None for a type that only a fork has, and for a limit on the KL divergence."""
     bits_per_weight: float | None
+    memory_bytes: int | None = None
+    """Its weights, and the cache and state of one sequence of the plan's context."""
+    is_exact: bool = False
+    """llama.cpp has said which type each tensor gets."""
 
 
 class Plan(Frozen):
@@ -44,6 +52,7 @@ class Plan(Frozen):
     source: str
     parameters: int
     parameters_are_exact: bool
+    context_tokens: int
     source_bytes: int
     baseline_bytes: int
     disk_bytes: int
@@ -57,14 +66,14 @@ class Plan(Frozen):
     skipped: tuple[Skipped, ...]
 
 
-def make_plan(request: Request, *, low_disk: bool = False) -> Plan:
+def make_plan(request: Request, *, low_disk: bool = False, ask: Asker | None = None) -> Plan:
     source, low_disk = request.source, low_disk or request.recipe.resources.low_disk
-    exact_shapes = read_shapes(source)
-    shapes = exact_shapes or shapes_from_file_size(source)
+    entries = read_entries(source)
+    shapes = shapes_of(entries) if entries else shapes_from_file_size(source)
     selection = request.variants.without({name: _refusal(name, shapes, request) for name in request.variants.names})
     request = replace(request, variants=selection)
-    baseline = _estimate(BASELINE, shapes, request)
-    variants = [_estimate(name, shapes, request) for name in selection.names]
+    exact = ask(source, entries, request.recipe, (BASELINE, *selection.names)) if ask and entries else {}
+    baseline, *variants = (_predicted(name, shapes, request, exact) for name in (BASELINE, *selection.names))
     interim = [_estimate(name, shapes, request) for name in _made_on_the_way(selection.names, request)]
     # What has no size yet is taken for one of middling size.
     unknown_bytes = _estimate("Q4_K_M", shapes, request).size_bytes or 0
@@ -81,7 +90,8 @@ def make_plan(request: Request, *, low_disk: bool = False) -> Plan:
     return Plan(
         source=source.pinned,
         parameters=sum(map(math.prod, shapes.values())),
-        parameters_are_exact=exact_shapes is not None,
+        parameters_are_exact=entries is not None,
+        context_tokens=usual_context(source.context_tokens),
         source_bytes=sum(source.files.values()),
         baseline_bytes=baseline.size_bytes or 0,
         disk_bytes=peak_disk_bytes(estimates, low_disk=low_disk),
@@ -91,6 +101,16 @@ def make_plan(request: Request, *, low_disk: bool = False) -> Plan:
         hours_by_stage={stage: round(each, 4) for stage, each in hours.items() if each},
         variants=tuple(variants),
         skipped=selection.skipped,
+    )
+
+
+def _predicted(name: str, shapes: Shapes, request: Request, exact: Sizes) -> PlannedVariant:
+    estimate, source = _estimate(name, shapes, request), request.source
+    size, bits = exact.get(name, (estimate.size_bytes, estimate.bits_per_weight))
+    load, layout = Load(usual_context(source.context_tokens)), layout_of_size(source, size) if size else None
+    memory = size + layout.kv_cache_bytes(load) + layout.state_bytes(load) if size and layout else None
+    return PlannedVariant(
+        name=name, size_bytes=size, bits_per_weight=bits and round(bits, 2), memory_bytes=memory, is_exact=name in exact
     )
 
 

@@ -79,7 +79,7 @@ class _Folder:
     def add_licences(self) -> None:
         checkpoint = self.evidence.checkpoint
         licences = (name for name in matching(checkpoint.sha256, LICENCE_PATTERNS) if name not in self.stored)
-        self.written |= {name: (checkpoint.folder / name).read_bytes() for name in licences}
+        self.written |= {name: checkpoint.path(name).read_bytes() for name in licences}
 
     def write(self, home: Path, name: str, release: str, page: bytes) -> Manifest:
         manifest = _manifest(self.evidence, self.entries, self).model_copy(update={"release": release})

@@ -16,6 +16,7 @@ from quantship.recipe.model import Recipe
 from quantship.text_files import read_text
 from quantship.variant.gguf.types import pinned_types
 from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4_GGUF, canonical_name, is_tuned
+from quantship.yaml_files import MOST_YAML_BYTES, TooLargeError, require_modest
 
 DEFAULT_RECIPE = "default"
 KeyPath = tuple[str, ...]
@@ -66,14 +67,17 @@ def read_document(name_or_file: str) -> Document:
 
 
 def read_yaml(path: Path) -> Document:
-    text = read_text(path)
+    text = read_text(path, MOST_YAML_BYTES)
     try:
+        require_modest(text)
         lines = _key_lines(yaml.compose(text, yaml.SafeLoader), path)
         data = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or error
+        if isinstance(error, TooLargeError):
+            raise InputError(f"{where}: {problem}.", "Simplify it, or split it.") from error
         raise InputError(f"{where}: not valid YAML: {problem}.", "Correct it; indent with spaces.") from error
     return Document(path, text, data, lines)
 

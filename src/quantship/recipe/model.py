@@ -127,6 +127,8 @@ class ResourceSettings(Frozen):
     """The most variants that are worked on at once. Left out, what the cores, the GPUs and the memory allow."""
     low_disk: bool = False
     """Uploads each variant as soon as it has passed, and deletes it here. It takes --publish."""
+    check_disk: bool = True
+    """Whether a release is refused where its plan needs more disk than is free."""
 
 
 class Recipe(Frozen):

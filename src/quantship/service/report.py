@@ -59,11 +59,10 @@ class Measured(Frozen):
     def of(
         cls, store: Store, shared: Shared, evidence: Evidence, outcomes: Sequence[Outcome], *, leads: bool
     ) -> "Measured":
-        request, checkpoint, scrub = evidence.request, evidence.checkpoint, Scrubber(store.home, evidence.checkpoint)
+        request, checkpoint = evidence.request, evidence.checkpoint.as_given
+        scrub = Scrubber(store.home, checkpoint)
         names = matching(checkpoint.sha256, ("readme.md", *LICENCE_PATTERNS)) if leads else []
-        notices = {
-            n: StoredFile(checkpoint.folder / n, checkpoint.source.files[n], checkpoint.sha256[n]) for n in names
-        }
+        notices = {n: StoredFile(checkpoint.path(n), checkpoint.source.files[n], checkpoint.sha256[n]) for n in names}
         sent = []
         for outcome in outcomes:
             artifact = outcome.artifact if leads and outcome.name in request.variants.names else None

@@ -8,6 +8,7 @@ import yaml
 from quantship.frozen import Frozen
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.selection import matching
+from quantship.yaml_files import MOST_YAML_BYTES, require_modest
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)", re.DOTALL)
 _MOST_WORDS = 300
@@ -23,16 +24,17 @@ class SourceCard(Frozen):
 
 def read_card(checkpoint: Checkpoint) -> SourceCard:
     names = matching(checkpoint.sha256, ["readme.md"])
-    return parse_card((checkpoint.folder / names[0]).read_text("utf-8-sig", "replace")) if names else SourceCard()
+    return parse_card(checkpoint.path(names[0]).read_text("utf-8-sig", "replace")) if names else SourceCard()
 
 
 def parse_card(text: str) -> SourceCard:
     """A card that cannot be read says nothing."""
-    match = _FRONT_MATTER.match(text.replace("\r\n", "\n"))
+    match = _FRONT_MATTER.match(text[:MOST_YAML_BYTES].replace("\r\n", "\n"))
     try:
+        require_modest(front := match[1] if match else "")
         # Every value stays text: `no` is Norwegian.
-        metadata = yaml.load(match[1], yaml.BaseLoader) if match else None
-    except (yaml.YAMLError, RecursionError):
+        metadata = yaml.load(front, yaml.BaseLoader)
+    except yaml.YAMLError:
         metadata = None
     if not isinstance(metadata, dict):
         return SourceCard()

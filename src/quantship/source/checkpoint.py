@@ -1,11 +1,12 @@
 """A source whose files are on this disk, each known by its hash."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantship.files import remove_tree, sha256_json
 from quantship.process import Job
+from quantship.source.copies import remember_download
 from quantship.source.hub import HubRepo
 from quantship.source.source import Source
 from quantship.store.hashes import hash_user_files
@@ -19,6 +20,23 @@ class Checkpoint:
     source: Source
     folder: Path
     sha256: Mapping[str, str]
+    rewritten: Mapping[str, Path] = field(default_factory=dict)
+    """The files that were tidied, and so lie outside the folder."""
+    original: "Checkpoint | None" = None
+
+    def path(self, name: str) -> Path:
+        return self.rewritten.get(name) or self.folder / name
+
+    @property
+    def as_given(self) -> "Checkpoint":
+        """What a manifest records."""
+        return self.original or self
+
+    @property
+    def on_disk(self) -> Source:
+        """For reading the weights' headers."""
+        first = next(iter(self.source.weights), "")
+        return replace(self.source, location=self.rewritten[first].parent if first in self.rewritten else self.folder)
 
     @property
     def name(self) -> str:
@@ -28,7 +46,7 @@ class Checkpoint:
     def has_chat_template(self) -> bool:
         if any(name.startswith("chat_template.") for name in self.sha256):
             return True
-        config = self.folder / "tokenizer_config.json"
+        config = self.path("tokenizer_config.json")
         return config.name in self.sha256 and bool(
             parse_json_object(read_text(config), config.name).get("chat_template")
         )
@@ -55,6 +73,7 @@ def obtain(store: Store, source: Source) -> Checkpoint:
         hashes = hash_user_files(store.home, paths, "read the checkpoint")
         return Checkpoint(source, source.location, dict(zip(source.files, hashes, strict=True)))
     output = download(store, source.location, list(source.files), source.name)
+    remember_download(store.home, source.location, source.files, output.folder)
     return Checkpoint(source, output.folder, {name: output.files[name].sha256 for name in source.files})
 
 

@@ -2,25 +2,28 @@
 
 import errno
 import hashlib
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, get_session
+from huggingface_hub import HfApi, RepoFile, get_session, hf_hub_url
 from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
-from quantship.errors import InputError, QuantshipError, ServiceError, UnreachableError
+from quantship.errors import InputError, QuantshipError, ServiceError, UnknownRepoError, UnreachableError, did_you_mean
 from quantship.files import BLOCK_BYTES, link_or_copy, sha256_file
 from quantship.progress import Activity
+from quantship.source.ranges import RemoteFile
 
 RepoType = Literal["model", "dataset"]
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 _SILENCE_SECONDS = 120
+_PIECE_BYTES = 1 << 17  # holds most headers
 _RETRY = "Run again later; finished files are kept."
 
 
@@ -40,10 +43,34 @@ class HubRepo:
     type: RepoType
     commit: str
     files: dict[str, HubFile]
+    folder: str = ""
+    """The one in which the names of `files` start."""
+    copy: Path | None = None
+    """Holds the files, where the Hub cannot be reached."""
+
+    def within(self, folder: str) -> "HubRepo":
+        start = f"{folder}/" if folder else ""
+        files = {name.removeprefix(start): file for name, file in self.files.items() if name.startswith(start)}
+        if folder and not files:
+            known = {name.rpartition("/")[0] for name in self.files if "/" in name}
+            hint = did_you_mean(folder, known)
+            raise InputError(f"{self.id} has no folder {folder}.", f"{hint}Write it as owner/name/folder@revision.")
+        return replace(self, files=files, folder=folder)
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        if self.copy:
+            with (self.copy / name).open("rb") as file:
+                yield file
+            return
+        url = hf_hub_url(self.id, name, subfolder=self.folder, repo_type=self.type, revision=self.commit)
+        with hub_errors_as_ours(self.id, self.type):
+            yield io.BufferedReader(RemoteFile(url, self.files[name].size_bytes), _PIECE_BYTES)
 
     def fetch(self, name: str, folder: Path, activity: Activity | None = None, earlier: Sequence[Path] = ()) -> str:
         """Leaves a verified copy in `folder`, and returns its SHA-256. `earlier` are folders that may hold one."""
         done = activity.done if activity else 0
+        earlier = [*earlier, self.copy] if self.copy else earlier
         sha256 = self._adopt(name, folder, earlier) or self._download(name, folder, activity)
         if activity:
             activity.done = done + self.files[name].size_bytes
@@ -54,23 +81,27 @@ class HubRepo:
             if sha256 := _verified_sha256(candidate / name, self.files[name]):
                 if candidate != folder:
                     (folder / name).unlink(missing_ok=True)
-                    link_or_copy(candidate / name, folder / name)
+                    link_or_copy((candidate / name).resolve(), folder / name)
                 return sha256
         return None
 
     def _download(self, name: str, folder: Path, activity: Activity | None) -> str:
+        arrivals = folder / ".cache" if self.folder else folder
         for is_retry in (False, True):
             (folder / name).unlink(missing_ok=True)
             with hub_errors_as_ours(self.id, self.type):
                 HfApi().hf_hub_download(
                     self.id,
                     name,
+                    subfolder=self.folder,
                     repo_type=self.type,
                     revision=self.commit,
-                    local_dir=folder,
+                    local_dir=arrivals,
                     force_download=is_retry,
                     tqdm_class=partial(_Bar, activity),  # type: ignore[call-overload]
                 )
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (arrivals / self.folder / name).rename(folder / name)
             # The client checks the size only.
             if sha256 := _verified_sha256(folder / name, self.files[name]):
                 return sha256
@@ -148,6 +179,8 @@ def hub_errors_as_ours(repo_id: str, repo_type: RepoType, revision: str | None =
         raise InputError(f"{repo_id} is not the name of a Hub repo.", "Write it as owner/name.") from error
     except hub_errors.HfHubHTTPError as error:
         raise _from_response(error, f"{repo_type} {repo_id}", revision) from error
+    except RecursionError:  # from a reader of the file
+        raise
     except (httpx2.HTTPError, OSError, RuntimeError) as error:  # Xet raises the last two
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES):
             raise
@@ -164,7 +197,7 @@ def _from_response(error: hub_errors.HfHubHTTPError, repo: str, revision: str | 
     if revision and status == 404 and not isinstance(error, hub_errors.RepositoryNotFoundError):
         return InputError(f"The {repo} has no revision {revision}.", "Name a branch, a tag or a commit of it.")
     if status in (401, 403, 404):
-        return InputError(
+        return UnknownRepoError(
             f"The Hub has no {repo} that you can read (HTTP {status}).", f"Check the name; if it is private, {LOG_IN}."
         )
     return ServiceError(f"The Hub answered HTTP {status} for the {repo}.", _RETRY)

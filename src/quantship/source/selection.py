@@ -1,5 +1,6 @@
 """Which of a source's files a release needs."""
 
+import re
 from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -8,6 +9,8 @@ from quantship.errors import InputError
 from quantship.recipe.model import SourceSettings
 
 LICENCE_PATTERNS = ("licen[cs]e*", "notice*", "use_policy*")
+VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*", "*vocab*.txt")
+_SHARD = re.compile(r"(.*-)(\d+)-of-(\d{1,5})(\.\w+)")
 _SUPPORT_PATTERNS = (
     "config.json",
     "generation_config.json",
@@ -57,25 +60,34 @@ def mtp_files(names: Collection[str]) -> list[str]:
     return matching(names, ["*mtp*.safetensors"])
 
 
-def weight_files(origin: str, names: Collection[str], read_json: Callable[[str], dict[str, Any]]) -> list[str]:
-    """The weights in one format, and their index."""
+def weight_files(
+    origin: str, names: Collection[str], read_json: Callable[[str], dict[str, Any]]
+) -> tuple[list[str], str | None]:
+    """The weights in one format with their index, and what is missing of them."""
     for index, pattern in _WEIGHT_LAYOUTS:
         if index in names:
             weight_map = read_json(index).get("weight_map")
             if not isinstance(weight_map, dict) or not weight_map:
                 raise InputError(f"{index} of {origin} has no weight_map.", "Save the checkpoint again.")
             shards = sorted(set(map(str, weight_map.values())))
-            if missing := [shard for shard in shards if shard not in names]:
-                raise InputError(
-                    f"{origin} lacks {', '.join(missing[:3])}, which {index} names.",
-                    "Finish the upload or the copy, and run again.",
-                )
-            return [index, *shards]
+            present, missing = ([shard for shard in shards if (shard in names) == side] for side in (True, False))
+            return [index, *present], f"{some_of(missing)}, which {index} names" if missing else None
         if found := matching(names, [pattern]):
             # A lone file is the whole model; its neighbours (model.fp16.safetensors) are copies.
             whole = index.removesuffix(".index.json")
-            return [whole] if whole in found else found
-    raise InputError(
-        f"{origin} holds no weights: no model*.safetensors and no pytorch_model*.bin.",
-        "Give a full checkpoint, as transformers' save_pretrained writes it.",
-    )
+            return ([whole], None) if whole in found else (found, _missing_by_number(found))
+    return [], None
+
+
+def _missing_by_number(names: list[str]) -> str | None:
+    """An index is often uploaded after its shards."""
+    parts = [part for name in names if (part := _SHARD.fullmatch(name))]
+    if not parts or len(parts) >= int(parts[0][3]):
+        return None
+    start, number, count, end = parts[0].groups()
+    wanted = (f"{start}{each:0{len(number)}}-of-{count}{end}" for each in range(1, int(count) + 1))
+    return f"{some_of([name for name in wanted if name not in names])}: it has {len(parts)} of {int(count)} shards"
+
+
+def some_of(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -1,18 +1,26 @@
 """Finds a source and decides which files it needs, without reading any weights."""
 
 import os
-import re
-import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from quantship.errors import InputError
+from quantship import progress
+from quantship.errors import InputError, UnknownRepoError, UnreachableError
+from quantship.locations import home_folder
 from quantship.recipe.model import SourceSettings
+from quantship.source.address import Address, parse_address
+from quantship.source.copies import cached_name, copies_of, snapshot_in
 from quantship.source.hub import HubRepo, open_repo
-from quantship.source.selection import mtp_files, support_files, weight_files
-from quantship.text_files import parse_json_object, read_text
+from quantship.source.selection import matching, mtp_files, support_files, weight_files
+from quantship.text_files import decode, parse_json_object, require_size
+
+CONFIG, _ADAPTER = "config.json", "adapter_config.json"
+_MOST_CONFIG_BYTES = 16 << 20
+_FORMS = "Give a checkpoint's folder, or a Hub repo as owner/name."
+_SAVE_IT = "Give a full checkpoint, as transformers' save_pretrained writes it."
 
 
 @dataclass(frozen=True)
@@ -31,11 +39,22 @@ class Source:
         return isinstance(self.location, Path)
 
     @property
+    def is_pickled(self) -> bool:
+        return not all(name.endswith(".safetensors") for name in self.weights)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.files[name] for name in self.weights)
+
+    @property
+    def origin(self) -> str:
+        place = self.location
+        return str(place if isinstance(place, Path) else Address(place.id, None, place.folder))
+
+    @property
     def pinned(self) -> str:
         """Names this source again, whatever has been pushed since."""
-        if isinstance(self.location, Path):
-            return str(self.location)
-        return f"{self.location.id}@{self.location.commit}"
+        return self.origin if isinstance(self.location, Path) else f"{self.origin}@{self.location.commit}"
 
     @property
     def text_config(self) -> Mapping[str, Any]:
@@ -54,52 +73,111 @@ class Source:
             for key in ("vision_config", "vision_encoder")
         )
 
+    @contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        """On the Hub, only what is read is sent."""
+        try:
+            with (
+                (self.location / name).open("rb")
+                if isinstance(self.location, Path)
+                else self.location.open(name) as file
+            ):
+                yield file
+        except (FileNotFoundError, PermissionError) as error:
+            raise InputError(f"Cannot read {name} of {self.origin}: {error.strerror}.", "Check the file.") from error
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        where = f"{name} of {self.origin}"
+        require_size(where, self.files[name], _MOST_CONFIG_BYTES if name.endswith(CONFIG) else None)
+        with self.open(name) as file:
+            return parse_json_object(decode(file.read(), where), where)
+
+
+class MissingShardsError(InputError):
+    """The rest of the source can still be looked at."""
+
+    source: Source
+
 
 def resolve_source(text: str, settings: SourceSettings) -> Source:
-    """`text` is a folder, or `owner/name` with an optional `@revision`."""
-    folder = Path(text).expanduser()
-    if text and folder.is_dir():
-        return _local_source(Path(os.path.normpath(folder.absolute())), settings)
-    if folder.is_file():
+    """`text` is a folder, or a place on the Hub."""
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for a user who does not exist)
+    if text and os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
+        return _local_source(Path(os.path.normpath(path.absolute())), settings)
+    if os.path.isfile(path):  # noqa: PTH113
         raise InputError(f"{text} is a file.", "Give the checkpoint's folder, or a Hub repo as owner/name.")
-    match = re.fullmatch(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/[\w.-]+)?)/?(?:@(.+))?", text)
-    if not match:
-        raise InputError(f"There is no folder {text}.", "Give a checkpoint's folder, or a Hub repo as owner/name.")
-    return hub_source(open_repo(match[1], match[2]), settings)
-
-
-def _local_source(folder: Path, settings: SourceSettings) -> Source:
-    paths = filter(Path.is_file, (*folder.glob("*"), *folder.glob("*/*")))
-    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
-    return _select(folder.name, folder, sizes, lambda name: read_text(folder / name), settings)
+    address = parse_address(text)
+    if not address or (address.folder and os.path.isdir(path.parent)):  # noqa: PTH112
+        raise InputError(f"There is no folder {text}.", _FORMS)
+    try:
+        return hub_source(open_repo(address.repo, address.revision).within(address.folder), settings)
+    except UnknownRepoError as error:
+        if not address.folder or "//" in text:
+            raise
+        raise InputError(f"There is no folder {text}. {error.cause}", error.next_step) from error
+    except UnreachableError as error:
+        return _cached_source(address, settings, error)
 
 
 def hub_source(repo: HubRepo, settings: SourceSettings) -> Source:
-    def read(name: str) -> str:
-        with tempfile.TemporaryDirectory() as folder:
-            repo.fetch(name, Path(folder))
-            return read_text(Path(folder, name))
-
-    sizes = {name: file.size_bytes for name, file in repo.files.items()}
-    return _select(repo.id.rpartition("/")[2], repo, sizes, read, settings)
+    name = "-".join(filter(None, (repo.id.rpartition("/")[2], *repo.folder.split("/"))))
+    return _select(Source(name, repo, {name: file.size_bytes for name, file in repo.files.items()}, (), {}), settings)
 
 
-def _select(
-    name: str, location: HubRepo | Path, sizes: dict[str, int], read: Callable[[str], str], settings: SourceSettings
-) -> Source:
-    origin = str(location) if isinstance(location, Path) else location.id
+def _cached_source(address: Address, settings: SourceSettings, error: UnreachableError) -> Source:
+    for copy in copies_of(home_folder(), address):
+        with suppress(InputError):  # the client's cache may hold only some of the files
+            source = hub_source(copy, settings)
+            progress.note(f"The Hub cannot be reached, so the copy of {source.pinned} on this machine is used.")
+            return source
+    raise UnreachableError(f"{error.cause}\nThis machine has no whole copy of it.", error.next_step) from error
 
-    def read_json(file: str) -> dict[str, Any]:
-        return parse_json_object(read(file), f"{file} of {origin}")
 
-    if "config.json" not in sizes:
-        raise InputError(
-            f"{origin} has no config.json.", "Give a full checkpoint, as transformers' save_pretrained writes it."
-        )
-    config = read_json("config.json")
-    weights = weight_files(origin, sizes, read_json)
+def _local_source(folder: Path, settings: SourceSettings) -> Source:
+    folder = folder if (folder / CONFIG).exists() else snapshot_in(folder) or folder
+    paths = filter(Path.is_file, (*folder.glob("*"), *folder.glob("*/*")))
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+    return _select(Source(cached_name(folder) or folder.name, folder, sizes, (), {}), settings)
+
+
+def _select(whole: Source, settings: SourceSettings) -> Source:
+    """`whole` lists every file."""
+    sizes = whole.files
+    weights, missing = weight_files(whole.origin, sizes, whole.read_json)
+    if CONFIG not in sizes or not (weights or missing):
+        raise _no_checkpoint(whole)
+    config = whole.read_json(CONFIG)
+    for key in ("text_config", "thinker_config", "quantization_config"):
+        if not isinstance(config.get(key) or {}, dict):
+            raise InputError(f"{key} in {CONFIG} of {whole.origin} is not a JSON object.", "Correct it.")
     common = {*weights, *support_files(sizes, settings)}
     export_only = tuple(file for file in mtp_files(sizes) if file not in common)
     needed = {file: sizes[file] for file in sorted({*common, *export_only})}
     shards = tuple(file for file in weights if not file.endswith(".json"))
-    return Source(name, location, needed, shards, config, export_only)
+    source = replace(whole, files=needed, weights=shards, config=config, export_only=export_only)
+    if missing:
+        error = MissingShardsError(f"{whole.origin} lacks {missing}.", "Finish the upload or the copy, and run again.")
+        error.source = source
+        raise error
+    return source
+
+
+def _no_checkpoint(whole: Source) -> InputError:
+    origin, names = whole.origin, whole.files
+    if _ADAPTER in names:
+        base = str(whole.read_json(_ADAPTER).get("base_model_name_or_path") or "a model that it does not name")[:300]
+        return InputError(
+            f"{origin} is a LoRA adapter alone: {_ADAPTER} makes it one for {base}.",
+            "Merge it into that base, with peft's merge_and_unload and save_pretrained, and give the result.",
+        )
+    inner = [name.rpartition("/")[0] for name in matching(names, [f"*/{CONFIG}", f"*/{_ADAPTER}"])]
+    inner = [folder for folder in inner if matching(names, [f"{folder}/*.safetensors", f"{folder}/*.bin"])]
+    next_step = _SAVE_IT
+    if inner:
+        last = max(inner, key=lambda folder: (len(folder), folder))
+        next_step = f"Give one of the checkpoints in it, such as {origin}/{last}."
+    elif matching(names, ["*.gguf"]):
+        next_step = "Give the checkpoint that its GGUF files were made from. `quantship check` takes a GGUF."
+    if CONFIG not in names:
+        return InputError(f"{origin} has no {CONFIG}.", next_step)
+    return InputError(f"{origin} holds no weights: no model*.safetensors and no pytorch_model*.bin.", next_step)

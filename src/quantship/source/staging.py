@@ -5,7 +5,7 @@ The converter trusts a checkpoint's code for several families, so the code must 
 
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,35 +21,40 @@ class StagedView:
     folder: Path
     env: dict[str, str]
     """For the tools that read it."""
+    withholds_code: bool = False
+    """The tokenizer's config names Python files that the view lacks."""
 
 
 def staged(checkpoint: Checkpoint, parent: Path, allow_code: bool) -> AbstractContextManager[StagedView]:
-    return staged_files(checkpoint.name, checkpoint.folder, checkpoint.sha256, parent, allow_code)
+    return staged_files(checkpoint.name, checkpoint.path, checkpoint.sha256, parent, allow_code)
 
 
 @contextmanager
 def staged_files(
-    model: str, origin: Path, names: Iterable[str], parent: Path, allow_code: bool
+    model: str, path_of: Callable[[str], Path], names: Iterable[str], parent: Path, allow_code: bool
 ) -> Iterator[StagedView]:
     with tempfile.TemporaryDirectory(dir=parent) as scratch:
         # The folder's name ends up in the GGUF's metadata.
         folder = Path(scratch, "source", model)
+        withheld = []
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if name in _CONFIGS_THAT_NAME_CODE:
-                _write_config(origin / name, folder / name, allow_code)
+                withheld += [name] if _write_config(path_of(name), folder / name, allow_code) else []
             else:
-                (folder / name).symlink_to(origin / name)
+                (folder / name).symlink_to(path_of(name))
         # An empty Hub folder holds neither a token nor code from another repo.
         hub = str(Path(scratch, "hub"))
         env = dict.fromkeys(("HF_HOME", "HF_HUB_CACHE", "HF_MODULES_CACHE"), hub)
         env |= {"HF_TOKEN_PATH": f"{hub}/token", "PYTHONDONTWRITEBYTECODE": "1"}
-        yield StagedView(folder, env if allow_code else env | {"HF_HUB_OFFLINE": "1"})
+        env |= {} if allow_code else {"HF_HUB_OFFLINE": "1"}
+        yield StagedView(folder, env, "tokenizer_config.json" in withheld)
 
 
-def _write_config(original: Path, copy: Path, allow_code: bool) -> None:
+def _write_config(original: Path, copy: Path, allow_code: bool) -> bool:
+    """Whether it named code that is withheld."""
     config = parse_json_object(read_text(original), str(original))
-    if not allow_code:
-        # With it, transformers insists on the absent files; without it, it uses its own classes.
-        config.pop("auto_map", None)
+    # With it, transformers insists on the absent files; without it, it uses its own classes.
+    withheld = None if allow_code else config.pop("auto_map", None)
     copy.write_text(json.dumps(config), encoding="utf-8")
+    return bool(withheld)

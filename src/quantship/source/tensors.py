@@ -1,23 +1,24 @@
-"""The shapes of a source's tensors, from the safetensors headers alone."""
+"""The shapes of a source's tensors, from the headers of its weights alone."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from huggingface_hub import HfApi
-from huggingface_hub.errors import SafetensorsParsingError
-
-from quantship.errors import InputError
-from quantship.source.hub import HubRepo, hub_errors_as_ours
+from quantship.errors import InputError, raise_together
+from quantship.source.pickles import ForeignObjectError, View, read_pickled
+from quantship.source.ranges import NoRangesError
 from quantship.source.source import Source
 
 Shapes = dict[str, tuple[int, ...]]
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_REQUESTS_AT_ONCE = 8  # a large model has a hundred files
+_REQUESTS_AT_ONCE = 16  # a large model has a hundred files
 # GPT-2 checkpoints carry their attention masks as tensors. They are no weights, and the converter fails on them.
 GPT2_MASK_SUFFIXES = (".attn.bias", ".attn.masked_bias")
+NOT_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|audio|connector|projector")
+OUTPUT = re.compile(r"(^|\.)(lm_head|embed_out|output)\.weight$")
+EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings|embed_in|wte|word_embeddings|tok_embeddings)\.weight$")
 
 
 class Entry(NamedTuple):
@@ -30,48 +31,83 @@ def mask_suffixes(source: Source) -> tuple[str, ...]:
     return GPT2_MASK_SUFFIXES if source.config.get("model_type") == "gpt2" else ()
 
 
+def source_bits(source: Source) -> int:
+    dtype = source.text_config.get("dtype") or source.text_config.get("torch_dtype") or "float32"
+    return 16 if "16" in str(dtype) else 32
+
+
 def read_shapes(source: Source) -> Shapes | None:
-    """None for PyTorch pickles, which have no header."""
     entries = read_entries(source)
-    return None if entries is None else {name: entry.shape for name, entry in entries.items()}
+    return None if entries is None else shapes_of(entries)
+
+
+def shapes_of(entries: Mapping[str, Entry]) -> Shapes:
+    return {name: entry.shape for name, entry in entries.items()}
 
 
 def read_entries(source: Source, *, needs_data: bool = True) -> dict[str, Entry] | None:
-    """Without `needs_data`, a local file may end with its header."""
-    if not all(name.endswith(".safetensors") for name in source.weights):
-        return None
+    """Without `needs_data`, a safetensors file may end with its header. None for pickles that cannot be looked into."""
 
-    def read(name: str) -> dict[str, Entry]:
+    def read(name: str) -> dict[str, Entry] | InputError:
         try:
-            if isinstance(source.location, Path):
-                return _local_entries(source.location / name, needs_data)
-            return _hub_entries(source.location, name)
-        except (SafetensorsParsingError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"{name} is not a whole safetensors file: {error}.", "Download or copy it again."
-            ) from error
+            with source.open(name) as file:
+                if name.endswith(".safetensors"):
+                    return safetensors_entries(file, source.files[name] if needs_data else None)
+                return _pickled_entries(source, read_pickled(file, source.files[name]).views)
+        except ForeignObjectError as error:
+            cause = f"{name} is not weights alone, and is not loaded: {error}."
+            return InputError(cause, "If you trust it, load it yourself, and write it with save_pretrained.")
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            kind = "safetensors" if name.endswith(".safetensors") else "PyTorch"
+            return InputError(f"{name} is not a whole {kind} file: {error}.", "Download or copy it again.")
 
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        files = list(pool.map(read, source.weights))
-    return {name: entry for file in files for name, entry in file.items() if not name.endswith(mask_suffixes(source))}
+    try:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            files = list(pool.map(read, source.weights))
+    except NoRangesError:
+        return None
+    raise_together([file for file in files if isinstance(file, InputError)])
+    entries = {name: entry for file in files if isinstance(file, dict) for name, entry in file.items()}
+    return {name: entry for name, entry in entries.items() if not name.endswith(mask_suffixes(source))}
 
 
-def _hub_entries(repo: HubRepo, name: str) -> dict[str, Entry]:
-    with hub_errors_as_ours(repo.id, repo.type):
-        header = HfApi().parse_safetensors_file_metadata(repo.id, name, revision=repo.commit)
-    return {tensor: _entry(info.dtype, info.shape, info.data_offsets) for tensor, info in header.tensors.items()}
+def _pickled_entries(source: Source, views: Mapping[str, View]) -> dict[str, Entry]:
+    """Pickles hold tied weights under both names, and buffers that transformers computes by itself."""
+    embeddings = [view for name, view in views.items() if EMBEDDING.search(name)]
+
+    def is_spare(name: str) -> bool:
+        is_tied = OUTPUT.search(name) and source.text_config.get("tie_word_embeddings", views[name] in embeddings)
+        return bool(is_tied) or name.endswith(".rotary_emb.inv_freq")
+
+    return {name: entry_of(view) for name, view in views.items() if not is_spare(name)}
 
 
-def _local_entries(path: Path, needs_data: bool) -> dict[str, Entry]:
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if not 0 < length <= _MAX_HEADER_BYTES:
-            raise ValueError("it has no header")
-        header = json.loads(file.read(length))
+def entry_of(view: View) -> Entry:
+    return Entry(view.storage.dtype, tuple(view.shape), view.size_bytes)
+
+
+def safetensors_header(entries: Mapping[str, Entry]) -> bytes:
+    """With its length, for tensors that follow one another."""
+    header, end = dict[str, object](__metadata__={"format": "pt"}), 0
+    for name, entry in entries.items():
+        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.size_bytes]}
+        end += entry.size_bytes
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    return len(encoded).to_bytes(8, "little") + encoded
+
+
+def safetensors_entries(file: BinaryIO, size_bytes: int | None) -> dict[str, Entry]:
+    length = int.from_bytes(file.read(8), "little")
+    if not 0 < length <= _MAX_HEADER_BYTES:
+        raise ValueError("it has no header, or one of over 100 MB")
+    if len(text := file.read(length)) < length:
+        raise ValueError("it is cut short")
+    header = json.loads(text)
     header.pop("__metadata__", None)
     end = 8 + length + max((info["data_offsets"][1] for info in header.values()), default=0)
-    if needs_data and end > path.stat().st_size:
-        raise ValueError("it is cut short")
+    if size_bytes is not None and end > size_bytes:
+        raise ValueError(f"it is cut short, at {size_bytes:,} of {end:,} bytes")
     return {tensor: _entry(info["dtype"], info["shape"], info["data_offsets"]) for tensor, info in header.items()}
 
 
@@ -79,8 +115,3 @@ def _entry(dtype: str, shape: Sequence[int], offsets: Sequence[int]) -> Entry:
     if any(type(number) is not int or number < 0 for number in (*shape, offsets[1] - offsets[0])):
         raise ValueError("a tensor's shape or place is damaged")
     return Entry(dtype, tuple(shape), offsets[1] - offsets[0])
-
-
-def source_bits(source: Source) -> int:
-    dtype = source.text_config.get("dtype") or source.text_config.get("torch_dtype") or "float32"
-    return 16 if "16" in str(dtype) else 32

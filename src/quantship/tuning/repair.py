@@ -70,7 +70,7 @@ def raise_tensors(tuner: Tuner, rejected: Artifact, more_bytes: int) -> Raised:
 
 def spare_layers(tuner: Tuner, variant: str, more_bytes: int) -> Raised:
     """The layers of an NVFP4 or FP8 checkpoint to leave unquantized. Those that an engine joins go together."""
-    source, kind = replace(tuner.checkpoint.source, location=tuner.checkpoint.folder), FP8 if variant == FP8 else NVFP4
+    source, kind = tuner.checkpoint.on_disk, FP8 if variant == FP8 else NVFP4
     shapes = read_shapes(source) or {}
     units = choose_layers(kind, source, shapes, tuner.recipe.modelopt).units
     groups: defaultdict[str, list[str]] = defaultdict(list)

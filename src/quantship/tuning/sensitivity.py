@@ -113,8 +113,7 @@ def _cut(tuner: Tuner, tensors: list[Tensor]) -> Cut:
     if not tensors:
         raise RefusedError("None of its matrices has rows that are a multiple of 32.")
     # transformers maps safetensors, but it stacks experts, and so holds those in memory.
-    is_mapped = all(name.endswith(".safetensors") for name in source.weights) and not is_moe(source.text_config)
-    loaded = 0 if is_mapped else sum(source.files[name] for name in source.weights)
+    loaded = source.weight_bytes if is_moe(source.text_config) else 0
     cut = cut_for({tensor.name: tensor.shape for tensor in tensors}, tuner.calibration.chunk_tokens, cap, loaded)
     if cut.needs_bytes > cap:
         raise RefusedError(f"Its gradients need a tuning.memory of {format_memory(1.1 * cut.needs_bytes)} or more.")

@@ -62,7 +62,7 @@ def test_a_real_template_with_tools_and_thinking_raises_no_alarm(store, llama, p
         llama.tree.folder / "models" / "templates" / f"{name}.jinja", folder / "chat_template.jinja"
     )
     hashes = {path.name: name for path in folder.iterdir()}
-    expected = describe_folder(store, llama, name, "", folder, hashes, allow_code=False)
+    expected = describe_folder(store, llama, name, "", folder.joinpath, hashes, allow_code=False)
     server = LlamaServer(llama, prepared[1], Profile(args=("--chat-template-file", str(template))))
     assert notes_of(store, server, expected) == []
 

@@ -1,7 +1,7 @@
 """What transformers makes of a checkpoint's tokenizer, chat template and configs. No weights are read."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from pydantic import Field
@@ -14,6 +14,7 @@ from quantship.process import Job
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.selection import is_code
 from quantship.source.staging import staged_files
+from quantship.source.template import refusing_an_endless_template
 from quantship.store.step import Step
 from quantship.store.store import Store
 from quantship.target.lock import one_core
@@ -59,7 +60,7 @@ class Expected(Frozen):
 
 def describe_source(store: Store, toolchain: Toolchain, checkpoint: Checkpoint, allow_code: bool) -> Expected:
     hashes = {name: sha for name, sha in checkpoint.for_gguf.sha256.items() if name not in checkpoint.source.weights}
-    return describe_folder(store, toolchain, checkpoint.name, "", checkpoint.folder, hashes, allow_code)
+    return describe_folder(store, toolchain, checkpoint.name, "", checkpoint.path, hashes, allow_code)
 
 
 def describe_folder(
@@ -67,7 +68,7 @@ def describe_folder(
     toolchain: Toolchain,
     model: str,
     variant: str,
-    folder: Path,
+    path_of: Callable[[str], Path],
     hashes: Mapping[str, str],
     allow_code: bool,
     like: Expected | None = None,
@@ -84,10 +85,11 @@ def describe_folder(
     }
 
     def run(job: Job) -> None:
-        with staged_files(model, folder, _readable(hashes, allow_code), job.folder, allow_code) as view:
+        with staged_files(model, path_of, _readable(hashes, allow_code), job.folder, allow_code) as view:
             path = view.folder.parent / "request.json"
             path.write_text(json.dumps(request))
-            toolchain.run_script(job, "describe_tokenizer.py", [view.folder, path], view.env)
+            with refusing_an_endless_template(model):
+                toolchain.run_script(job, "describe_tokenizer.py", [view.folder, path], view.env)
 
     inputs = {
         "tokenizer": sha256_json(hashes),

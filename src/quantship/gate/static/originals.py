@@ -60,10 +60,8 @@ def against_originals(
 
 def _scan_originals(store: Store, llama: LlamaCpp, checkpoint: Checkpoint) -> Scans | None:
     names = [name for name in checkpoint.for_gguf.sha256 if name in checkpoint.source.weights]
-    if not all(name.endswith(".safetensors") for name in names):
-        return None
     try:
-        tensors = read_tensors(checkpoint.folder / name for name in names)
+        tensors = read_tensors(checkpoint.path(name) for name in names)
     except BadArtifactError:
         return None
     masks = mask_suffixes(checkpoint.source)

@@ -52,7 +52,7 @@ class SourceTokens:
         if "chat_template.jinja" in files:
             names = {path.stem: name for name, path in files.items() if path.parent.name == "additional_chat_templates"}
             names[DEFAULT_TEMPLATE] = "chat_template.jinja"
-            return {title: read_text(self.checkpoint.folder / name) for title, name in names.items()}
+            return {title: read_text(self.checkpoint.path(name)) for title, name in names.items()}
         found = (_read_json(self.checkpoint, "chat_template.json") or self.tokenizer_config).get("chat_template")
         if isinstance(found, list):
             return {entry["name"]: entry["template"] for entry in found if entry.keys() >= {"name", "template"}}
@@ -65,4 +65,4 @@ def read_source_tokens(checkpoint: Checkpoint) -> SourceTokens:
 
 
 def _read_json(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
-    return parse_json_object(read_text(checkpoint.folder / name), name) if name in checkpoint.sha256 else {}
+    return parse_json_object(read_text(checkpoint.path(name)), name) if name in checkpoint.sha256 else {}

@@ -1,6 +1,7 @@
-"""Usage: convert_header.py CONVERTER ARGUMENT... Runs llama.cpp's converter, and writes only the GGUF's header.
+"""Usage: convert_header.py [--with-vocabulary] CONVERTER ARGUMENT...
 
-The converter is lazy: it knows each tensor's name, shape and type before it reads a weight. The vocabulary is left out.
+Runs llama.cpp's converter, and writes only the GGUF's header. The converter is lazy: it knows each tensor's name,
+shape and type before it reads a weight.
 """
 
 import importlib
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 
-def main(converter: Path) -> None:
+def main(converter: Path, with_vocabulary: bool) -> None:
     sys.path[:1] = [str(converter.parent), str(converter.parent / "gguf-py")]
     writer = importlib.import_module("gguf").GGUFWriter
     writer.write_tensors_to_file = lambda self, **_: self.write_ti_data_to_file()
@@ -23,10 +24,11 @@ def main(converter: Path) -> None:
         self.set_vocab = lambda: None
         initialise(self, *arguments, **options)
 
-    base.__init__ = without_vocabulary
+    base.__init__ = initialise if with_vocabulary else without_vocabulary
     names["main"]()
 
 
 if __name__ == "__main__":
-    del sys.argv[0]
-    main(Path(sys.argv[0]))
+    has_flag = sys.argv[1] == "--with-vocabulary"
+    del sys.argv[: 1 + has_flag]
+    main(Path(sys.argv[0]), has_flag)

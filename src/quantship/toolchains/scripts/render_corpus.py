@@ -5,10 +5,15 @@ import sys
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
+
+if TYPE_CHECKING:
+    from quantship.toolchains.scripts import time_limit
+else:
+    import time_limit
 
 Message = dict[str, Any]
 
@@ -72,7 +77,7 @@ def render(document: dict[str, Any], tokenizer: Any, template: Any) -> tuple[str
     messages, tools = ([with_parsed_arguments(message) for message in document["messages"]], document.get("tools"))
     for turns, declared in forms(messages, tools) if template else ():
         try:
-            text = tokenizer.apply_chat_template(turns, tools=declared, tokenize=False)
+            text = time_limit.apply_chat_template(tokenizer, turns, tools=declared)
         except Exception as error:  # a template can raise anything
             print(f"The template refused one form of a conversation: {error!r}")
             continue

@@ -6,10 +6,11 @@ from itertools import product
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from quantship.toolchains.scripts import quoting, render_corpus
+    from quantship.toolchains.scripts import quoting, render_corpus, time_limit
 else:
     import quoting
     import render_corpus
+    import time_limit
 
 Message = dict[str, Any]
 Shape = dict[str, Any]
@@ -41,9 +42,7 @@ def apply(tokenizer: Any, messages: list[Message], shape: Shape, **settings: Any
     defaults = {"add_generation_prompt": True}
     if shape["thinking"] is not None:
         defaults["enable_thinking"] = shape["thinking"]
-    return str(
-        tokenizer.apply_chat_template(messages, tools=shape["tools"] or None, tokenize=False, **defaults | settings)
-    )
+    return str(time_limit.apply_chat_template(tokenizer, messages, tools=shape["tools"] or None, **defaults | settings))
 
 
 def best_form(tokenizer: Any, shape: Shape, **settings: Any) -> list[Message]:

@@ -1,8 +1,6 @@
 """Converts a checkpoint to a BF16 GGUF, and a vision model's tower to a projector file."""
 
-import re
-
-from quantship.errors import ToolError, UnsupportedError
+from quantship.errors import ToolError
 from quantship.process import Command, Job, Meter
 from quantship.recipe.model import Recipe
 from quantship.source.checkpoint import Checkpoint
@@ -14,6 +12,7 @@ from quantship.target.lock import cores
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.toolchains.llama_cpp_source import CONVERTER
 from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.gguf.refusals import raise_if_unsupported
 from quantship.variant.names import BASELINE
 
 _WRITING = Meter(r"Writing: +(?P<done>\d+)%", 100)
@@ -62,20 +61,6 @@ def run_converter(
     try:
         job.run("llama.cpp's converter", command, env=view.env | llama.thread_variables, meter=_WRITING)
     except ToolError as error:
-        _raise_if_unsupported(error, projector)
+        raise_if_unsupported(error, projector=projector, withholds_code=view.withholds_code)
         raise
     next(job.folder.glob("*.gguf")).rename(job.folder / name)
-
-
-def _raise_if_unsupported(error: ToolError, projector: bool) -> None:
-    if match := re.search(r"ModuleNotFoundError: No module named '(\w+)", error.output):
-        raise UnsupportedError(
-            f"The converter needs the Python module {match[1]}, which is not in its toolchain.",
-            "Add its package to llama_cpp.packages in the recipe.",
-        ) from error
-    if match := re.search(r"Model (\S+) is not supported", error.output):
-        fork = "a llama.cpp that does in the recipe's llama_cpp section"
-        raise UnsupportedError(
-            f"This llama.cpp does not know {'the vision part of ' if projector else ''}the architecture {match[1]}.",
-            f"Set gguf.projector to false, or name {fork}." if projector else f"Name {fork}.",
-        ) from error

@@ -30,12 +30,12 @@ def assemble(checkpoint: Checkpoint, raw: Path, folder: Path) -> None:
     (raw / QUANT_CONFIG).rename(folder / QUANT_CONFIG)
     for name in carried:
         (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(checkpoint.folder / name, folder / name)
+        shutil.copyfile(checkpoint.path(name), folder / name)
     # An engine loads what the index names, or else every file. It finds the side files as it does in the source.
     beside, had_index = side_files(checkpoint), INDEX in checkpoint.sha256
     if (raw / INDEX).exists() or (beside and had_index):
         _write_index(folder, [shard.name for shard in shards], [] if had_index else beside)
-    config = _read(checkpoint.folder / CONFIG) | {"quantization_config": _read(raw / CONFIG)["quantization_config"]}
+    config = _read(checkpoint.path(CONFIG)) | {"quantization_config": _read(raw / CONFIG)["quantization_config"]}
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     for path in filter(Path.is_file, folder.rglob("*")):
         path.chmod(_FILE_MODE)

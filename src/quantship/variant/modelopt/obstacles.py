@@ -41,7 +41,7 @@ def warnings(variant: str, source: Source, recipe: Recipe, machine: Machine) -> 
             f"{source.name} has {experts:,} experts in a layer, and the built-in text of about 25,000 tokens may not "
             "reach them all, as the audit demands. Give a longer text with --calibration."
         )
-    weight_bytes = sum(source.files[name] for name in source.weights)
+    weight_bytes = source.weight_bytes
     # A GPU that shares the main memory adds none.
     memory_bytes = machine.memory_bytes + sum(gpu.memory_bytes or 0 for gpu in machine.gpus)
     if weight_bytes > memory_bytes:
@@ -77,11 +77,6 @@ def _unsupported(variant: str, source: Source, recipe: Recipe, machine: Machine)
     if source.config.get("is_encoder_decoder"):
         yield UnsupportedError(
             f"{variant} is calibrated for decoder-only models, and {kind} has an encoder.", _USE_GGUF
-        )
-    if not all(name.endswith(".safetensors") for name in source.weights):
-        yield UnsupportedError(
-            f"{variant} needs safetensors weights, and {source.name} has PyTorch pickles.",
-            "Load it in transformers, write it with save_pretrained, and give that folder.",
         )
     # Other packages may know more.
     if kind not in native_model_types() and not recipe.modelopt.packages:

@@ -15,8 +15,8 @@ def side_files(checkpoint: Checkpoint) -> list[str]:
 def read_originals(checkpoint: Checkpoint, exported: Mapping[str, Tensor]) -> dict[str, Tensor]:
     beside: dict[str, Tensor] = {}
     for name in side_files(checkpoint):
-        beside |= read_tensors([checkpoint.folder / name])
-    return beside | _as_exported(read_tensors(checkpoint.folder / name for name in checkpoint.source.weights), exported)
+        beside |= read_tensors([checkpoint.path(name)])
+    return beside | _as_exported(read_tensors(checkpoint.path(name) for name in checkpoint.source.weights), exported)
 
 
 def _as_exported(source: Mapping[str, Tensor], exported: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -47,7 +46,7 @@ def quantize(
     settings, source = recipe.modelopt, checkpoint.source
     if error := obstacle(variant, source, recipe, builder or this_machine()):
         raise error
-    layers = choose_layers(variant, source, read_shapes(replace(source, location=checkpoint.folder)) or {}, settings)
+    layers = choose_layers(variant, source, read_shapes(checkpoint.on_disk) or {}, settings)
     choices = {
         "scheme": "W8A8" if variant == FP8 else settings.scheme,
         "preset": layers.preset,

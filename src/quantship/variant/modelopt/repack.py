@@ -26,7 +26,7 @@ def repack(store: Store, llama: LlamaCpp, export: Export, allow_code: bool) -> A
 
     def run(job: Job) -> None:
         names = [file for file in export.files if allow_code or not is_code(file)]
-        with staged_files(export.model, export.folder, names, job.folder, allow_code) as view:
+        with staged_files(export.model, export.folder.joinpath, names, job.folder, allow_code) as view:
             try:
                 run_converter(job, llama, view, name)
             except ToolError as error:

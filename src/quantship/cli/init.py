@@ -1,0 +1,24 @@
+"""`quantship init`."""
+
+from pathlib import Path
+
+from quantship.errors import InputError
+from quantship.files import write_atomically
+from quantship.locations import CONFIGS
+from quantship.recipe.schema import SCHEMA_NAME, recipe_schema
+from quantship.text_files import read_text
+
+
+def run(file: Path, *, schema_only: bool) -> None:
+    file = file.expanduser()
+    file = file / "recipe.yaml" if file.is_dir() else file
+    if not schema_only and (file.exists() or file.is_symlink()):
+        raise InputError(f"{file} exists already.", "Name another file, or give --schema-only to renew its schema.")
+    try:
+        write_atomically(schema := file.with_name(SCHEMA_NAME), recipe_schema())
+        if not schema_only:
+            file.write_text(read_text(CONFIGS / "starting-recipe.yaml"), encoding="utf-8")
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise InputError(f"Cannot write to {file.parent}: {error.strerror}.", "Name another folder.") from error
+    print(f"Wrote {schema}." if schema_only else f"Wrote {file}, and {schema} for your editor.")
+    print(f"Next: quantship plan OWNER/MODEL --recipe {file}")

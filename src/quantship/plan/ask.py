@@ -1,0 +1,125 @@
+"""Asks the llama.cpp in use what it would make of a source. It gets the tokenizer and the headers, and no weights."""
+
+import re
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from quantship import progress
+from quantship.errors import InputError, ToolError, raise_together
+from quantship.files import sha256_json
+from quantship.fit import stand_ins
+from quantship.fit.predict import predict_quant
+from quantship.process import Job
+from quantship.recipe.model import Recipe
+from quantship.source.source import Source
+from quantship.source.staging import staged_files
+from quantship.source.tensors import Entry
+from quantship.store.hashes import hash_user_files
+from quantship.store.step import Step
+from quantship.store.store import Store
+from quantship.text_files import without_a_mark
+from quantship.toolchains.llama_cpp import LlamaCpp
+from quantship.toolchains.llama_cpp_source import CONVERTER
+from quantship.tuning.menu import data_bytes
+from quantship.variant.gguf.artifact import Gguf, bits_per_weight, layer_and_role, read_parts
+from quantship.variant.gguf.convert import converter_inputs
+from quantship.variant.gguf.refusals import raise_if_unsupported
+from quantship.variant.names import BASELINE, MODELOPT_VARIANTS, TUNED
+
+Sizes = dict[str, tuple[int, float]]
+"""Of each variant: its bytes, and its bits per weight."""
+_HEADER = "header.gguf"
+_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+_SMALL_BYTES = 2e9
+
+
+def is_worth_asking(llama: LlamaCpp, source: Source) -> bool:
+    """A small and ordinary source is converted about as soon as it is asked about, and refused in the same words."""
+    config, tokenizer = source.text_config, "tokenizer_config.json"
+    if source.weight_bytes > _SMALL_BYTES or any(map(config.get, ("quantization_config", *_MTP_KEYS))):
+        return True
+    if tokenizer in source.files and "auto_map" in source.read_json(tokenizer):
+        return True
+    names, folder = source.config.get("architectures"), llama.tree.folder
+    quoted = f'"{names[0] if isinstance(names, list) and names else names}"'.encode()
+    return not any(quoted in path.read_bytes() for path in (folder / CONVERTER, *folder.glob("conversion/*.py")))
+
+
+def ask_llama_cpp(
+    store: Store,
+    llama: LlamaCpp,
+    source: Source,
+    entries: Mapping[str, Entry],
+    recipe: Recipe,
+    names: Collection[str] = (),
+) -> Sizes:
+    """Raises what the converter would refuse. The sizes are of those of `names` that it can tell."""
+    try:
+        path = _header(store, llama, source, entries, recipe.source.allow_code)
+    except ToolError as error:  # a converter may look at the values, which the stand-ins lack
+        last = error.output.rpartition("\n")[2]
+        progress.note(
+            f"llama.cpp's converter could not judge the source without its weights: {last}\n{error.next_step}"
+        )
+        return {}
+    if _is_packed(source):
+        return {}
+    baseline, sizes = read_parts([path], needs_data=False), Sizes()
+    raise_together(list(_absent_mtp_layers(baseline, source)))
+    known, header_bytes = llama.quant_types(), path.stat().st_size
+    for name in (name for name in names if name not in MODELOPT_VARIANTS and name.removeprefix(TUNED) in known):
+        kind = name.removeprefix(TUNED)
+        gguf = baseline if kind == BASELINE else predict_quant(store, llama, source.name, [path], kind, recipe.gguf)
+        sizes[name] = header_bytes + data_bytes(gguf), bits_per_weight(list(gguf.tensors.values()))
+    return sizes
+
+
+def _is_packed(source: Source) -> bool:
+    """The converter would read all of such weights before it writes a header."""
+    stated = source.text_config.get("quantization_config") or {}
+    is_fp4 = re.search(r"modelopt|fp4", f"{stated.get('quant_method')} {stated.get('format')}")
+    return bool(is_fp4) or "hf_quant_config.json" in source.files
+
+
+def _header(store: Store, llama: LlamaCpp, source: Source, entries: Mapping[str, Entry], allow_code: bool) -> Path:
+    large = {*source.weights, *source.export_only}
+    names = [name for name in source.files if name not in large and not name.endswith(".index.json")]
+
+    def run(job: Job) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            stand_ins.write_weights(weights := Path(scratch, "files", "model.safetensors"), entries)
+            for name in names:
+                with source.open(name) as file:
+                    weights.parent.joinpath(name).parent.mkdir(parents=True, exist_ok=True)
+                    weights.parent.joinpath(name).write_bytes(without_a_mark(file.read(), name))
+            with staged_files(
+                source.name, weights.parent.joinpath, [*names, weights.name], Path(scratch), allow_code
+            ) as view:
+                options = ["--outtype", "bf16", "--outfile", _HEADER, *(["--vocab-only"] if _is_packed(source) else [])]
+                arguments = ["--with-vocabulary", llama.tree.folder / CONVERTER, view.folder, *options]
+                try:
+                    llama.run_script(job, "convert_header.py", arguments, view.env)
+                except ToolError as error:
+                    raise_if_unsupported(error, withholds_code=view.withholds_code)
+                    raise
+
+    place = source.location
+    hashes = (
+        hash_user_files(store.home, [place / name for name in names], "read the tokenizer")
+        if isinstance(place, Path)
+        else [place.files[name].checksum for name in names]
+    )
+    inputs = {"source": sha256_json([names, hashes, entries]), **converter_inputs(llama, source.name, allow_code)}
+    return store.run(Step("predict", source.name, "conversion", inputs), run).files[_HEADER].path
+
+
+def _absent_mtp_layers(gguf: Gguf, source: Source) -> Iterator[InputError]:
+    """Fine-tuning drops an MTP head and keeps its key. Only some architectures' files then fail to load."""
+    config, promised = source.text_config, gguf.integer(f"{gguf.architecture}.block_count") or 0
+    held = 1 + max((layer_and_role(name)[0] or 0 for name in gguf.tensors), default=0)
+    if held < promised and (key := next((key for key in _MTP_KEYS if config.get(key)), None)):
+        yield InputError(
+            f"config.json promises an MTP head in {key}, and the weights have none: llama.cpp would not load the file.",
+            f"Set {key} to 0, or copy the head from the base model.",
+        )

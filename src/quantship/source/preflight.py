@@ -1,0 +1,116 @@
+"""What is wrong with a source, as far as its configs, its tokenizer and its tensors' headers tell."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from quantship.errors import InputError, Problems
+from quantship.source.selection import VOCABULARIES, matching, some_of
+from quantship.source.source import Source
+from quantship.source.tensors import EMBEDDING, NOT_THE_LANGUAGE_MODEL, Entry, read_entries, shapes_of
+
+_POINTER, _POINTER_BYTES = b"version https://git-lfs", range(100, 300)
+_LAYER = re.compile(r"(?:^|\.)(\d{1,6})\.")
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+# It marks a place for another tower's vectors, and is never looked up.
+_PLACEHOLDER = re.compile(r"image|audio|video|soft_token", re.IGNORECASE)
+
+
+def inspect_source(source: Source, problems: Problems, *, is_whole: bool = True) -> dict[str, Entry] | None:
+    """Notes every problem that it finds. The entries are None where they cannot be read."""
+    entries = None
+    large = source.files if source.is_local else (*source.weights, *matching(source.files, VOCABULARIES))
+    if pointers := [name for name in large if _is_pointer(source, name)]:
+        cause = f"{source.origin} has Git LFS pointers in the place of {some_of(pointers)}."
+        problems.add(InputError(cause, "Fetch the files themselves, with `git lfs pull` or `hf download`."))
+    if not set(pointers) & set(source.weights):
+        with problems.noted():
+            entries = read_entries(source)
+    if not matching(source.files, VOCABULARIES):
+        cause = f"{source.origin} has no tokenizer: no tokenizer.json, tokenizer.model or vocab.json."
+        problems.add(InputError(cause, "Save the tokenizer beside the weights, or copy the base model's."))
+    tokens = dict[int, tuple[str, str]]()
+    for name in (name for name in _TOKEN_READERS if name in source.files and name not in pointers):
+        with problems.noted():
+            tokens = _tokens_in(source, name) | tokens
+    if not entries:
+        return entries
+    shapes = {name: shape for name, shape in shapes_of(entries).items() if not NOT_THE_LANGUAGE_MODEL.search(name)}
+    rows = max((shape[0] for name, shape in shapes.items() if shape and EMBEDDING.search(name)), default=None)
+    problems.add(*(_too_many_tokens(source, tokens, rows) if rows else ()))
+    problems.add(*(_absent_layers(source, list(shapes)) if is_whole else ()))
+    return entries if is_whole else None
+
+
+def _is_pointer(source: Source, name: str) -> bool:
+    if source.files[name] not in _POINTER_BYTES:
+        return False
+    with source.open(name) as file:
+        return file.read(len(_POINTER)) == _POINTER
+
+
+def _of_tokenizer_json(tokenizer: dict[str, Any]) -> dict[int, str]:
+    vocabulary = (tokenizer.get("model") or {}).get("vocab") or {}
+    own = _by_id(vocabulary) if isinstance(vocabulary, dict) else {n: piece[0] for n, piece in enumerate(vocabulary)}
+    return own | {int(token["id"]): token["content"] for token in tokenizer.get("added_tokens") or ()}
+
+
+def _of_tokenizer_config(config: dict[str, Any]) -> dict[int, str]:
+    return {int(number): token["content"] for number, token in (config.get("added_tokens_decoder") or {}).items()}
+
+
+def _by_id(vocabulary: dict[str, Any]) -> dict[int, str]:
+    return {int(number): token for token, number in vocabulary.items()}
+
+
+_TOKEN_READERS = {
+    "tokenizer.json": _of_tokenizer_json,
+    "tokenizer_config.json": _of_tokenizer_config,
+    "added_tokens.json": _by_id,
+    "vocab.json": _by_id,
+}
+
+
+def _tokens_in(source: Source, name: str) -> dict[int, tuple[str, str]]:
+    """Each with its file."""
+    if name == "vocab.json" and "tokenizer.json" in source.files:
+        return {}
+    try:
+        return {number: (str(token), name) for number, token in _TOKEN_READERS[name](source.read_json(name)).items()}
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        return {}  # a form of its own, which the toolchain will judge
+
+
+def _too_many_tokens(source: Source, tokens: dict[int, tuple[str, str]], rows: int) -> Iterator[InputError]:
+    beyond = sorted(n for n, (token, _) in tokens.items() if n >= rows and not _PLACEHOLDER.search(token))
+    if beyond:
+        token, file = tokens[beyond[0]]
+        yield InputError(
+            f"The tokenizer is larger than the embedding, which has {rows:,} rows: {file} has {len(beyond):,} more, "
+            f"from {token[:40]!r} with the id {beyond[0]:,}.",
+            "Call resize_token_embeddings and save the model again, or take the added tokens out.",
+        )
+    if isinstance(promised := source.text_config.get("vocab_size"), int) and promised > rows:
+        cause = f"config.json has a vocab_size of {promised:,}, and the embedding has {rows:,} rows."
+        yield InputError(cause, "Correct vocab_size, or use the config that was saved with these weights.")
+
+
+def _absent_layers(source: Source, names: list[str]) -> Iterator[InputError]:
+    config = source.text_config
+    counts = {key: config[key] for key in _LAYER_COUNTS if isinstance(config.get(key), int)}
+    found = {int(match[1]) for name in names if (match := _LAYER.search(name))}
+    if not counts or not found:
+        return
+    key, blocks = min(counts, key=counts.__getitem__), config.get("block_configs")
+    empty = {number for number, block in enumerate(blocks if isinstance(blocks, list) else ()) if _is_empty(block)}
+    known = found | empty
+    if absent := [str(number) for number in range(min(counts[key], 100_000)) if number not in known]:
+        yield InputError(
+            f"config.json promises {counts[key]:,} layers in {key}, and the weights lack layer {some_of(absent)}.",
+            f"Correct {key} if the model was pruned, or else save or copy its weights again.",
+        )
+
+
+def _is_empty(block: object) -> bool:
+    """Nemotron's search has left some layers with neither attention nor an FFN."""
+    return isinstance(block, dict) and all(isinstance(part, dict) and part.get("no_op") for part in block.values())

@@ -1,0 +1,116 @@
+"""Where a source may lie, and how it may be named."""
+
+import hashlib
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantship.errors import InputError, UnreachableError
+from quantship.manifest.run import source_entry
+from quantship.recipe.model import SourceSettings
+from quantship.source.address import Address, parse_address
+from quantship.source.checkpoint import obtain
+from quantship.source.source import resolve_source
+from quantship.source.tensors import read_shapes
+from tests.support.files import checkpoint_files, write_files
+
+WORD = st.from_regex(r"[a-z0-9][a-z0-9_-]{0,6}", fullmatch=True)
+HASHES = {name: hashlib.sha256(data).hexdigest() for name, data in checkpoint_files().items()}
+
+
+def resolve(text):
+    return resolve_source(str(text), SourceSettings())
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        (" org/m/ ", "org/m"),
+        ("hf://org/m@v1", "org/m@v1"),
+        ("org/m@refs/pr/3", "org/m@refs/pr/3"),
+        ("huggingface.co/org/m?library=transformers", "org/m"),
+        ("https://hf.co/org/m#usage", "org/m"),
+        ("https://huggingface.co/org/m/tree/main", "org/m@main"),
+        ("https://huggingface.co/org/m/tree/refs%2Fpr%2F3/final%20run/", "org/m/final run@refs/pr/3"),
+        ("https://huggingface.co/org/m/blob/v1/a/config.json", "org/m/a@v1"),
+        ("https://huggingface.co/org/m/resolve/v1/model.safetensors?download=true", "org/m@v1"),
+        ("https://huggingface.co/gpt2/commit/0a1b", "gpt2@0a1b"),
+    ],
+)
+def test_an_address_is_read_as_it_is_pasted(text, meant):
+    assert str(parse_address(text)) == meant
+
+
+@given(WORD, WORD, st.none() | WORD, st.lists(WORD, max_size=3))
+def test_an_address_is_read_as_it_is_written(owner, name, revision, folders):
+    address = Address(f"{owner}/{name}", revision, "/".join(folders))
+    assert parse_address(str(address)) == address
+
+
+def test_a_subfolder_is_a_source_of_its_own(hub, store):
+    inner = {f"runs/final/{name}": data for name, data in checkpoint_files().items()}
+    commit = hub.push("org/m", checkpoint_files(outer=True) | inner)
+    checkpoint = obtain(store, source := resolve("https://huggingface.co/org/m/tree/main/runs/final"))
+    assert (source.name, checkpoint.sha256, len(read_shapes(source))) == ("m-runs-final", HASHES, 2)
+    assert {path.name for path in checkpoint.folder.iterdir()} == {*HASHES, "step.json"}
+    assert source_entry(checkpoint).pinned == source.pinned == f"org/m/runs/final@{commit}"
+    with pytest.raises(InputError, match="Did you mean runs/final"):
+        resolve("org/m/runs/fnal")
+
+
+def test_a_trainers_folder_names_its_last_checkpoint(tmp_path):
+    for step in (500, 1000):
+        write_files(
+            tmp_path / f"checkpoint-{step}", checkpoint_files() | {"optimizer.pt": b"x", "training_args.bin": b""}
+        )
+    with pytest.raises(InputError, match=r"such as .*/checkpoint-1000\."):
+        resolve(tmp_path)
+    assert resolve(tmp_path / "checkpoint-1000").files.keys() == HASHES.keys()
+
+
+def test_a_path_may_have_spaces_accents_a_tilde_and_a_slash(tmp_path, monkeypatch, store):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_files(tmp_path / "mes modèles" / "été 2", checkpoint_files())
+    checkpoint = obtain(store, resolve("~/mes modèles/été 2/"))
+    assert (checkpoint.name, checkpoint.sha256) == ("été 2", HASHES)
+
+
+@pytest.fixture
+def cached(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    commit = hub.push("org/m", checkpoint_files())
+    return commit, snapshot_download("org/m", cache_dir=tmp_path / "cache")
+
+
+def test_the_clients_cache_gives_the_models_own_name(cached, store, tmp_path):
+    for folder in (cached[1], tmp_path / "cache" / "models--org--m"):
+        checkpoint = obtain(store, resolve(folder))
+        assert (checkpoint.name, checkpoint.sha256) == ("m", HASHES)
+
+
+def test_without_a_network_the_clients_cache_is_used(cached, store, monkeypatch, caplog):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with caplog.at_level("INFO"):
+        checkpoint = obtain(store, resolve("org/m@main"))
+    assert (checkpoint.source.pinned, checkpoint.sha256) == (f"org/m@{cached[0]}", HASHES)
+    assert "cannot be reached" in caplog.text
+
+
+def test_without_a_network_an_earlier_download_is_used_and_else_it_says_so(hub, store, monkeypatch):
+    monkeypatch.setenv("QUANTSHIP_HOME", str(store.home))
+    hub.push("org/own", checkpoint_files())
+    first = obtain(store, resolve("org/own"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    again = obtain(store, resolve("org/own"))
+    assert (again.source.pinned, again.folder, len(read_shapes(again.source))) == (first.source.pinned, first.folder, 2)
+    for other in ("org/other", "org/own@v2"):
+        with pytest.raises(UnreachableError, match="no whole copy"):
+            resolve(other)
+
+
+def test_headers_are_read_from_a_server_that_takes_no_ranges(hub):
+    hub.push("org/m", checkpoint_files())
+    hub.takes_ranges = False
+    assert read_shapes(resolve("org/m"))["model.embed_tokens.weight"] == (100, 256)

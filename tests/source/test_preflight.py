@@ -1,0 +1,126 @@
+import json
+import os
+import pickle
+import shutil
+import zipfile
+from io import BytesIO
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantship.errors import InputError
+from quantship.plan.request import make_request
+from quantship.plan.room import require_disk
+from quantship.plan.sizes import make_plan
+from quantship.source.pickles import read_pickled
+from tests.support.files import checkpoint_files, write_files
+
+WEIGHTS = checkpoint_files()["model.safetensors"]
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 313344\n"
+ADAPTER = {"adapter_config.json": b'{"base_model_name_or_path": "org/base"}', "adapter_model.safetensors": b"x"}
+
+
+def tokenizer(*added):
+    tokens = [{"id": 100 + number, "content": token} for number, token in enumerate(added)]
+    return {"tokenizer.json": json.dumps({"model": {"vocab": {"a": 99}}, "added_tokens": tokens}).encode()}
+
+
+def config(**keys):
+    return {"config.json": checkpoint_files(**keys)["config.json"]}
+
+
+def zipped(data):
+    with zipfile.ZipFile(result := BytesIO(), "w") as archive:
+        archive.writestr("archive/data.pkl", data)
+    return result.getvalue()
+
+
+@pytest.fixture(params=["folder", "Hub"])
+def source_with(request, hub, tmp_path):
+    def make(changes):
+        files = {name: data for name, data in (checkpoint_files() | changes).items() if data is not None}
+        hub.push("org/m", files)
+        return "org/m" if request.param == "Hub" else str(write_files(tmp_path / "m", files))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (
+            ADAPTER | {"config.json": None, "model.safetensors": None},
+            "LoRA adapter alone.*org/base.\n.*merge_and_unload",
+        ),
+        (ADAPTER | {"model.safetensors": None}, "LoRA adapter alone"),
+        ({"model.safetensors": POINTER}, r"LFS pointers in the place of model.safetensors.\n.*git lfs pull"),
+        ({"tokenizer.json": POINTER}, "LFS pointers in the place of tokenizer.json"),
+        ({"model.safetensors": WEIGHTS[:-1]}, "model.safetensors is not a whole.*cut short"),
+        ({"model.safetensors": b"\xff" * 8 + WEIGHTS}, "over 100 MB"),
+        ({"model.safetensors": None, "model-1-of-2.safetensors": WEIGHTS}, "lacks model-2-of-2.safetensors"),
+        ({"model.safetensors": None, "pytorch_model.bin": zipped(b"")[:-30]}, "pytorch_model.bin.*cut short"),
+        ({"tokenizer.json": None}, "has no tokenizer"),
+        ({"tokenizer.json": b'{"model": '}, "tokenizer.json of .* is not valid JSON"),
+        (tokenizer("<pad>"), "larger than the embedding.*tokenizer.json.*'<pad>'.*\n.*resize_token_embeddings"),
+        (config(vocab_size=128), "vocab_size of 128, and the embedding has 100"),
+        (config(num_hidden_layers=3), "promises 3 layers.*lack layer 1, 2"),
+        (config(text_config=[1]), "text_config in config.json"),
+    ],
+)
+def test_what_could_never_work_is_refused_before_a_download(source_with, hub, changes, words):
+    with pytest.raises(InputError, match=words):
+        make_request(source_with(changes))
+    assert hub.downloads == []
+
+
+def test_all_problems_are_reported_at_once(source_with):
+    source = source_with(tokenizer("<pad>") | config(num_hidden_layers=2))
+    with pytest.raises(InputError) as refusal:
+        make_request(source, quants=["Q4_KM", "Q9"], calibration="absent.txt")
+    first, *lines = refusal.value.cause.splitlines()
+    words = ("Q4_KM", "Q9", "absent.txt", "larger than the embedding", "promises 2 layers")
+    assert (first, [word in line for word, line in zip(words, lines, strict=True)]) == (
+        "There are 5 problems.",
+        [True] * 5,
+    )
+
+
+def test_a_missing_shard_hides_no_other_problem_and_invents_none(source_with):
+    shards = {"model.safetensors": None, "model-1-of-2.safetensors": WEIGHTS, "tokenizer.json": None}
+    with pytest.raises(InputError, match=r"There are 2 problems.\n.*lacks model-2.*\n.*no tokenizer"):
+        make_request(source_with(shards | config(num_hidden_layers=2)))
+
+
+def test_placeholders_and_empty_layers_are_no_problem(source_with):
+    blocks = [{"attention": {"no_op": is_empty}, "ffn": {"no_op": is_empty}} for is_empty in (False, True)]
+    source = source_with(tokenizer("<image_soft_token>") | config(num_hidden_layers=2, block_configs=blocks))
+    assert make_request(source).source.weights == ("model.safetensors",)
+
+
+def test_a_pickle_that_names_code_is_refused_and_not_run(source_with, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    with pytest.raises(InputError, match=r"pytorch_model.bin is not weights alone.*mkdir"):
+        make_request(source_with({"model.safetensors": None, "pytorch_model.bin": zipped(pickle.dumps({"w": Trap()}))}))
+    assert not (tmp_path / "sprung").exists()
+
+
+@given(st.binary(max_size=60), st.booleans())
+def test_no_noise_is_taken_for_a_pickle(data, is_zipped):
+    data = zipped(data) if is_zipped else data
+    with pytest.raises((ValueError, LookupError, TypeError, AttributeError)):
+        read_pickled(BytesIO(data), len(data))
+
+
+def test_too_little_disk_is_refused_unless_the_store_has_the_rest(tmp_path, monkeypatch):
+    source = str(write_files(tmp_path / "m", checkpoint_files()))
+    plan, home = make_plan(request := make_request(source)), tmp_path / "home"
+    usage = shutil.disk_usage(tmp_path)._replace(free=plan.disk_bytes - 1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(InputError, match=r"too little disk.*\n.*resources.check_disk"):
+        require_disk(home, request, plan)
+    write_files(home, {"store/convert/m-BF16-0/m.gguf": bytes(1000)})
+    require_disk(home, request, plan)

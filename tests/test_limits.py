@@ -1,0 +1,73 @@
+"""Limits on the size and the nesting of what is parsed."""
+
+import json
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantship import text_files
+from quantship.errors import InputError
+from quantship.recipe.load import read_yaml
+from quantship.source.card import SourceCard, parse_card
+from quantship.text_files import decode, parse_json_object, read_lines
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60))
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\ufeff"), max_size=8)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | TEXT,
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.from_regex("[a-z]+", fullmatch=True), inner, max_size=3)
+    ),
+    max_leaves=8,
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (BOMB, r"line \d+: it has over 200,000 values"),
+        (MERGES, "over 200,000 values"),
+        ("a: &a [*a]", "over 200,000 values"),
+        ("[" * 5000, "over 64 levels"),
+        ("#" * (3 << 20), "limit for such a file is 2 MiB"),
+    ],
+    ids=["aliases", "merges", "itself", "deep", "long"],
+)
+def test_yaml_beyond_the_limits_is_refused(tmp_path, text, words):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(InputError, match=words):
+        read_yaml(tmp_path / "r.yaml")
+    assert parse_card(f"---\nlicense: mit\n{text}\n---\n") == SourceCard()
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ("[" * 101 + "]" * 101, "100 levels"),
+        ("[" * 100_000, "100 levels"),
+        ("1" * 5000, "digits"),
+        ('1, "a": 2', "twice"),
+    ],
+    ids=["deep", "deeper", "number", "key"],
+)
+def test_json_beyond_the_limits_is_refused(value, words):
+    with pytest.raises(InputError, match=words):
+        parse_json_object(f'{{"a": {value}}}', "x", has_unique_keys=True)
+
+
+def test_an_endless_line_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_MOST_LINE_CHARACTERS", 10)
+    (tmp_path / "t").write_text("short\n\n" + "x" * 11)
+    with pytest.raises(InputError, match="line 3 is longer"):
+        list(read_lines(tmp_path / "t"))
+
+
+@given(VALUES, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n"]))
+def test_what_is_within_them_is_read_however_it_was_saved(tmp_path_factory, value, encoding, newline):
+    document, path = {"first": value, "again": value}, tmp_path_factory.getbasetemp() / "saved.yaml"
+    path.write_text(yaml.safe_dump(document), encoding, newline=newline)
+    text = json.dumps(document, indent=1, ensure_ascii=False).replace("\n", newline)
+    assert read_yaml(path).data == parse_json_object(decode(text.encode(encoding), "x"), "x") == document
