@@ -26,7 +26,8 @@ def test_the_starting_recipe_is_the_default_and_every_commented_line_works(tmp_p
 
 
 def test_the_schema_takes_what_the_loader_takes(tmp_path):
-    loose = "variants: q4, nvfp4\ngate:\ntuning: {memory: 24 GiB}\ngguf: {imatrix: no}\npublish: {licence: MIT}"
+    loose = "variants: q4, nvfp4\nserve:\ntuning: {memory: 24 GiB}\ngguf: {imatrix: no}\npublish: {licence: MIT}"
+    loose += "\ngate: {depth: Quick}"
     (tmp_path / "loose.yaml").write_text(loose)
     validator = jsonschema.Draft202012Validator(SCHEMA)
     for path in (tmp_path / "loose.yaml", *built_in_recipes().values()):

@@ -35,7 +35,7 @@ def run_commands(manifest: Manifest) -> list[Command]:
 
 def reproducing_command(manifest: Manifest) -> list[str]:
     source, publication = manifest.source, manifest.publication
-    pinned = source.pinned or f"./{source.name}"
+    pinned = source.pinned or f"./{source.gguf or source.name}"
     fetch = [shell_line(["hf", "download", publication.repo, RECIPE_NAME, "--local-dir", "."])] if publication else []
     return [*fetch, shell_line(["quantship", "release", pinned, "--recipe", RECIPE_NAME])]
 

@@ -65,6 +65,8 @@ class Checker:
 
     def checkpoint(self, export: Export) -> GateReport:
         recipe, machine = self.recipe, this_machine()
+        if self.source and self.source.is_gguf:
+            raise InputError(f"A folder cannot be held against the GGUF {self.source.file}.", "Give its checkpoint.")
         notes = audit_found(self.store, lambda: self._llama, export, self._checkpoint, recipe.source.allow_code)
         if errors_in(notes):
             report = report_of([*notes, *_NOT_REACHED])

@@ -19,6 +19,7 @@ from quantship.store.step import Step, StoredFile
 from quantship.store.store import Store
 from quantship.target.lock import one_core
 from quantship.toolchains.llama_cpp import LlamaCpp
+from quantship.variant.gguf.artifact import read_parts
 from quantship.variant.modelopt.architecture import is_moe
 from quantship.variant.names import MODELOPT_VARIANTS
 
@@ -153,7 +154,8 @@ def render_corpus(
     def render(job: Job) -> None:
         with staged(checkpoint, job.folder, recipe.source.allow_code) as view:
             request = view.folder.parent / "request.json"
-            request.write_text(json.dumps({"allow_code": recipe.source.allow_code, "parts": requests}))
+            gguf = _tokenizer_of(checkpoint, has_bindings=not is_fork) if checkpoint.source.is_gguf else None
+            request.write_text(json.dumps({"allow_code": recipe.source.allow_code, "parts": requests, "gguf": gguf}))
             with refusing_an_endless_template(checkpoint.name):
                 toolchain.run_script(job, "render_corpus.py", [view.folder, request], view.env)
 
@@ -178,6 +180,18 @@ def render_corpus(
         chunks = min(wanted[_EXTENDED], counts[_EXTENDED]["tokens"] // chunk_tokens)
         extended = replace(texts["calibration"], file=output.files[f"{_EXTENDED}.txt"], chunks=chunks)
     return Corpus(texts.get("calibration"), replace(texts["evaluation"], is_scored_whole=is_whole), extended)
+
+
+def _tokenizer_of(checkpoint: Checkpoint, *, has_bindings: bool) -> dict[str, object]:
+    gguf = read_parts([file.path for file in checkpoint.weight_files])
+    tokens = dict(enumerate(gguf.array("tokenizer.ggml.tokens", str)))
+    ids = {f"{kind}_token": gguf.integer(f"tokenizer.ggml.{kind}_token_id") for kind in ("bos", "eos")}
+    return {
+        "file": checkpoint.source.file,
+        "templates": gguf.templates,
+        "markers": {name: tokens[number] for name, number in ids.items() if number in tokens},
+        "has_bindings": has_bindings,
+    }
 
 
 def _usable_chunks(name: str, tokens: int, wanted: int, chunk_tokens: int) -> int:

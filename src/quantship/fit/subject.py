@@ -1,5 +1,6 @@
 """Opens what `quantship fit` is asked about. No weight is read or downloaded."""
 
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,15 +11,14 @@ from quantship.fit.layout import Layout
 from quantship.fit.predict import predict_gguf, predict_quant
 from quantship.profile.profile import EngineName
 from quantship.recipe.model import Recipe
-from quantship.source.source import resolve_source
+from quantship.source.gguf import copy_headers
+from quantship.source.source import names_a_file_on_the_hub, resolve_source
 from quantship.source.tensors import read_entries
 from quantship.store.store import Store
 from quantship.toolchains.llama_cpp import LlamaCpp, ensure_llama_cpp
-from quantship.variant.gguf.found import model_of, open_headers, stem_of, variant_of
+from quantship.variant.gguf.found import UNQUANTIZED, model_of, open_headers, stem_of, variant_of
 from quantship.variant.gguf.types import obstacle, pinned_types
 from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, NVFP4, NVFP4_GGUF, canonical_name, is_tuned
-
-_UNQUANTIZED = {"F32", "F16", "BF16"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def open_subject(store: Store, text: str, quant: str | None, engine: EngineName 
     if path.is_dir() and not (path / "config.json").exists() and (inside := sorted(path.glob("*.gguf"))):
         raise InputError(f"{text} is a folder of GGUF files.", f"Give one of them, such as {inside[0]}.")
     try:
-        if path.is_file() or (path.suffix == ".gguf" and not path.is_dir()):
+        if path.is_file() or (path.suffix == ".gguf" and not path.is_dir() and not names_a_file_on_the_hub(text)):
             return _gguf(store, path, quant, engine, recipe)
     except BadArtifactError as error:
         raise InputError(error.message, "Download or copy it again. Its header is enough.") from error
@@ -54,7 +54,7 @@ def _gguf(store: Store, path: Path, quant: str | None, engine: EngineName | None
     if engine == "vllm" or (quant != own and quant in (*CHECKPOINT_VARIANTS, NVFP4_GGUF)):
         raise InputError(f"{path.name} is a GGUF, and vLLM, NVFP4 and FP8 take a checkpoint.", "Give its source.")
     if quant and quant != own:
-        if {tensor.type_name for tensor in gguf.tensors.values()} - _UNQUANTIZED:
+        if {tensor.type_name for tensor in gguf.tensors.values()} - UNQUANTIZED:
             next_step = f"Leave --quant out, or give the source or a BF16 file to predict {quant}."
             raise InputError(f"{path.name} is already quantized, to {own}.", next_step)
         gguf = predict_quant(store, _llama(quant, recipe), model_of(path), paths, quant, recipe.gguf)
@@ -66,6 +66,10 @@ def _gguf(store: Store, path: Path, quant: str | None, engine: EngineName | None
 
 def _checkpoint(store: Store, text: str, quant: str | None, engine: EngineName | None, recipe: Recipe) -> Subject:
     source = resolve_source(text, recipe.source)
+    if source.is_gguf:
+        with tempfile.TemporaryDirectory() as scratch:
+            copy_headers(source.open, source.weight_sizes, Path(scratch))
+            return _gguf(store, Path(scratch, source.weights[0]), quant, engine, recipe)
     entries: checkpoint.Entries | None = read_entries(source, needs_data=False)
     if not entries:
         next_step = "Download it and give its folder, or make a GGUF with `quantship release` and give that."

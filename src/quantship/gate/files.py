@@ -21,12 +21,13 @@ def inspect_gguf(
     is_ours: bool = True,
 ) -> GateReport:
     """With a checkpoint and no `bf16`, the file is that checkpoint's own conversion."""
+    has_source = checkpoint is not None
+    checkpoint = None if checkpoint and checkpoint.source.is_gguf else checkpoint
     notes = check_header(file, bf16, checkpoint)
     if errors_in(notes):
         notes += not_run(["weights"], "An earlier check failed.")
     else:
         notes += check_weights(store, llama, file, bf16, checkpoint, imatrix)
-    has_source = checkpoint is not None
     return blame.of_the_file(
         report_of(notes), file, is_ours=is_ours, is_baseline=has_source and bf16 is None, has_source=has_source
     )

@@ -12,7 +12,7 @@ from quantship.gate.report import Blame, Fidelity, Finding, NotRun, Rate, Verdic
 from quantship.profile.profile import EngineName, Profile
 from quantship.recipe.gate import Limits
 from quantship.recipe.publish import RepoKind
-from quantship.source.address import Address
+from quantship.source.address import GGUF, Address
 from quantship.source.card import SourceCard
 from quantship.target.machine import Machine
 from quantship.tuning.record import RepairTry, Tuning
@@ -46,7 +46,13 @@ class SourceEntry(Frozen):
     @property
     def pinned(self) -> str | None:
         """As a command takes it. None for a local folder."""
-        return str(Address(self.repo, self.commit, self.folder)) if self.repo else None
+        return str(Address(self.repo, self.commit, f"{self.folder}/{self.gguf}".strip("/"))) if self.repo else None
+
+    @property
+    def gguf(self) -> str:
+        """Its first part, where the source is one."""
+        paths = [file.path for file in self.files]
+        return "" if "config.json" in paths else next((path for path in paths if path.endswith(GGUF)), "")
 
 
 class TextEntry(Frozen):

@@ -12,6 +12,7 @@ from quantship.fit import stand_ins
 from quantship.fit.predict import predict_quant
 from quantship.process import Job
 from quantship.recipe.model import Recipe
+from quantship.source.gguf import copy_headers
 from quantship.source.source import Source
 from quantship.source.staging import staged_files
 from quantship.source.tensors import Entry
@@ -37,6 +38,8 @@ _SMALL_BYTES = 2e9
 def is_worth_asking(llama: LlamaCpp, source: Source) -> bool:
     """A small and ordinary source is converted about as soon as it is asked about, and refused in the same words."""
     config, tokenizer = source.text_config, "tokenizer_config.json"
+    if source.is_gguf:
+        return True
     if source.weight_bytes > _SMALL_BYTES or any(map(config.get, ("quantization_config", *_MTP_KEYS))):
         return True
     if tokenizer in source.files and "auto_map" in source.read_json(tokenizer):
@@ -55,6 +58,8 @@ def ask_llama_cpp(
     names: Collection[str] = (),
 ) -> Sizes:
     """Raises what the converter would refuse. The sizes are of those of `names` that it can tell."""
+    if source.is_gguf:
+        return _ask_of_a_gguf(store, llama, source, recipe, names)
     try:
         path = _header(store, llama, source, entries, recipe.source.allow_code)
     except ToolError as error:  # a converter may look at the values, which the stand-ins lack
@@ -65,12 +70,27 @@ def ask_llama_cpp(
         return {}
     if _is_packed(source):
         return {}
-    baseline, sizes = read_parts([path], needs_data=False), Sizes()
-    raise_together(list(_absent_mtp_layers(baseline, source)))
-    known, header_bytes = llama.quant_types(), path.stat().st_size
+    raise_together(list(_absent_mtp_layers(read_parts([path], needs_data=False), source)))
+    return _sizes(store, llama, source.name, [path], recipe, names)
+
+
+def _ask_of_a_gguf(store: Store, llama: LlamaCpp, source: Source, recipe: Recipe, names: Collection[str]) -> Sizes:
+    with tempfile.TemporaryDirectory() as scratch:
+        copy_headers(source.open, source.weight_sizes, Path(scratch))
+        paths = [Path(scratch, name) for name in source.weights]
+        predict_quant(store, llama, source.name, paths, BASELINE, recipe.gguf)  # refuses an unknown architecture
+        return _sizes(store, llama, source.name, paths, recipe, names)
+
+
+def _sizes(
+    store: Store, llama: LlamaCpp, model: str, paths: list[Path], recipe: Recipe, names: Collection[str]
+) -> Sizes:
+    baseline, sizes = read_parts(paths, needs_data=False), Sizes()
+    known, header_bytes = llama.quant_types(), sum(path.stat().st_size for path in paths)
     for name in (name for name in names if name not in MODELOPT_VARIANTS and name.removeprefix(TUNED) in known):
         kind = name.removeprefix(TUNED)
-        gguf = baseline if kind == BASELINE else predict_quant(store, llama, source.name, [path], kind, recipe.gguf)
+        is_made = kind == BASELINE == baseline.declared_type
+        gguf = baseline if is_made else predict_quant(store, llama, model, paths, kind, recipe.gguf)
         sizes[name] = header_bytes + data_bytes(gguf), bits_per_weight(list(gguf.tensors.values()))
     return sizes
 

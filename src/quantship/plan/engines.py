@@ -48,6 +48,8 @@ def choose_engines(recipe: Recipe, variants: Collection[str], source: Source, ma
 
 def source_fits_vllm(recipe: Recipe, source: Source, profile: Profile, machine: Machine) -> bool:
     """vLLM takes one GPU, unless its flags say more."""
+    if source.is_gguf:
+        return False
     if recipe.vllm.baseline != "auto":
         return recipe.vllm.baseline == "always"
     tensor, pipeline, _ = profile.parallel_sizes()

@@ -58,7 +58,7 @@ _APPLE_PREFILL_WEIGHTS_PER_BYTE = 12
 _UNKNOWN_GPU_GB_S = 500
 _LEAST_STEP_SECONDS, _LEAST_PREFILL_SECONDS = 0.002, 0.00002
 
-_EXPERT = re.compile(r"\.experts\.")
+_EXPERT = re.compile(r"\.experts\.|_exps\.")
 _ACTIVE_EXPERTS = ("num_experts_per_tok", "experts_per_token", "moe_topk", "moe_top_k", "top_k_experts")
 
 

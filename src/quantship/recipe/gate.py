@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 
 from quantship.errors import did_you_mean
 from quantship.frozen import Frozen
-from quantship.recipe.fields import LocalPath, Names, TargetNames, as_list, split_names, switch_word, upper
+from quantship.recipe.fields import LocalPath, Names, TargetNames, as_list, lower, split_names, switch_word, upper
 
 Depth = Literal["static", "quick", "standard", "soak"]
 Thinking = Literal["disabled", "requested", "forced"]
@@ -44,7 +44,7 @@ class Regression(Frozen):
 
 
 class GateSettings(Frozen):
-    depth: Depth = "standard"
+    depth: Annotated[Depth, BeforeValidator(lower)] = "standard"
     probes: Annotated[Names, Field(min_length=1)] | None = None
     """Of those that ship. Left out, all."""
     probe_files: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)] = ()

@@ -24,6 +24,7 @@ from quantship.recipe.fields import (
     TargetNames,
     VariantNames,
     beside_the_recipe,
+    lower,
     switch_word,
     upper,
 )
@@ -69,7 +70,7 @@ class Calibration(TextSettings):
 class Evaluation(TextSettings):
     positions: Annotated[int, Field(ge=256)] = 4_000
     """How many next-token predictions are compared with the reference."""
-    scored: Literal["all", "second-half"] = "all"
+    scored: Annotated[Literal["all", "second-half"], BeforeValidator(lower)] = "all"
     """Of each chunk. llama-perplexity, and so any fork, scores the second half, and reads twice as much text."""
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
+from quantship.recipe.fields import lower, upper
 from quantship.recipe.model import Recipe
 
 SCHEMA_NAME = "quantship-recipe.schema.json"
@@ -18,6 +19,9 @@ class _AsTyped(GenerateJsonSchema):
     def function_before_schema(self, schema: Any) -> dict[str, Any]:
         """Such a value is tidied before it is checked: any case, one string for a list, a size with its unit."""
         strict = super().function_before_schema(schema)
+        if "enum" in strict and schema["function"]["function"] in (lower, upper):
+            cases = (case(word) for word in strict["enum"] for case in (str.lower, str.upper, str.capitalize))
+            return strict | {"enum": list(dict.fromkeys((*strict["enum"], *cases)))}
         is_a_section = "$ref" in strict or "properties" in strict
         return (
             strict

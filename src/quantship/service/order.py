@@ -60,6 +60,8 @@ class Order(Frozen):
     """With its commit. Each worker downloads it by itself."""
     checkpoint: Cargo
     """Of a folder."""
+    file: str = ""
+    """The GGUF in it that is the source."""
     recipe: SentRecipe
     variants: Selection
     earlier: tuple[str, ...]
@@ -81,6 +83,7 @@ class Order(Frozen):
             model=source.name,
             repo=None if folder else source.pinned,
             checkpoint=send_users_files(store, shared, "the checkpoint", own),
+            file=source.file,
             recipe=SentRecipe.of(store, shared, wish.recipe),
             variants=wish.variants,
             earlier=tuple(map(_name_of, manifests)),
@@ -97,7 +100,7 @@ class Order(Frozen):
             earlier = [folder / name for name in self.earlier]
             update |= {"previous": earlier[0].parent.parent} if isinstance(recipe.gate.previous, Path) else {}
         recipe = recipe.model_copy(update={"gate": recipe.gate.model_copy(update=update)})
-        place = self.repo or str(receive(store, shared, self.model, "checkpoint", self.checkpoint).folder)
+        place = self.repo or str(receive(store, shared, self.model, "checkpoint", self.checkpoint).folder / self.file)
         source = replace(resolve_source(place, recipe.source), name=self.model)
         return Wish(source, recipe, self.variants), earlier
 

@@ -7,6 +7,7 @@ import yaml
 
 from quantship.frozen import Frozen
 from quantship.source.checkpoint import Checkpoint
+from quantship.source.gguf import CARD
 from quantship.source.selection import matching
 from quantship.yaml_files import MOST_YAML_BYTES, require_modest
 
@@ -23,6 +24,8 @@ class SourceCard(Frozen):
 
 
 def read_card(checkpoint: Checkpoint) -> SourceCard:
+    if checkpoint.source.is_gguf:
+        return SourceCard(**checkpoint.source.config[CARD])
     names = matching(checkpoint.sha256, ["readme.md"])
     return parse_card(checkpoint.path(names[0]).read_text("utf-8-sig", "replace")) if names else SourceCard()
 

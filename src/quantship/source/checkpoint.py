@@ -10,7 +10,7 @@ from quantship.source.copies import remember_download
 from quantship.source.hub import HubRepo
 from quantship.source.source import Source
 from quantship.store.hashes import hash_user_files
-from quantship.store.step import Output, Step
+from quantship.store.step import Output, Step, StoredFile
 from quantship.store.store import Store
 from quantship.text_files import parse_json_object, read_text
 
@@ -43,6 +43,11 @@ class Checkpoint:
         return self.source.name
 
     @property
+    def weight_files(self) -> tuple[StoredFile, ...]:
+        sizes = self.source.weight_sizes
+        return tuple(StoredFile(self.path(name), size, self.sha256[name]) for name, size in sizes.items())
+
+    @property
     def has_chat_template(self) -> bool:
         if any(name.startswith("chat_template.") for name in self.sha256):
             return True
@@ -57,6 +62,8 @@ class Checkpoint:
 
     @property
     def digest_without_weights(self) -> str:
+        if self.source.is_gguf:
+            return self.digest
         hashes = self.for_gguf.sha256
         return sha256_json({name: sha for name, sha in hashes.items() if name not in self.source.weights})
 

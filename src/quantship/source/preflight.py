@@ -18,6 +18,8 @@ _PLACEHOLDER = re.compile(r"image|audio|video|soft_token", re.IGNORECASE)
 
 def inspect_source(source: Source, problems: Problems, *, is_whole: bool = True) -> dict[str, Entry] | None:
     """Notes every problem that it finds. The entries are None where they cannot be read."""
+    if source.is_gguf:  # whose header has passed already
+        return read_entries(source)
     entries = None
     large = source.files if source.is_local else (*source.weights, *matching(source.files, VOCABULARIES))
     if pointers := [name for name in large if _is_pointer(source, name)]:

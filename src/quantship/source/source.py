@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from quantship import progress
-from quantship.errors import InputError, UnknownRepoError, UnreachableError
+from quantship.errors import InputError, UnknownRepoError, UnreachableError, did_you_mean
 from quantship.locations import home_folder
 from quantship.recipe.model import SourceSettings
-from quantship.source.address import Address, parse_address
+from quantship.source.address import GGUF, Address, parse_address
 from quantship.source.copies import cached_name, copies_of, snapshot_in
+from quantship.source.gguf import read_config
 from quantship.source.hub import HubRepo, open_repo
-from quantship.source.selection import matching, mtp_files, support_files, weight_files
+from quantship.source.selection import LICENCE_PATTERNS, matching, mtp_files, some_of, support_files, weight_files
 from quantship.text_files import decode, parse_json_object, require_size
+from quantship.variant.gguf.found import model_of, part_names
 
 CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 _MOST_CONFIG_BYTES = 16 << 20
-_FORMS = "Give a checkpoint's folder, or a Hub repo as owner/name."
+_FORMS = "Give a checkpoint's folder, a BF16 GGUF, or a Hub repo as owner/name."
 _SAVE_IT = "Give a full checkpoint, as transformers' save_pretrained writes it."
 
 
@@ -39,17 +41,32 @@ class Source:
         return isinstance(self.location, Path)
 
     @property
+    def is_gguf(self) -> bool:
+        return any(name.endswith(GGUF) for name in self.weights[:1])
+
+    @property
     def is_pickled(self) -> bool:
-        return not all(name.endswith(".safetensors") for name in self.weights)
+        return not self.is_gguf and not all(name.endswith(".safetensors") for name in self.weights)
+
+    @property
+    def weight_sizes(self) -> dict[str, int]:
+        return {name: self.files[name] for name in self.weights}
 
     @property
     def weight_bytes(self) -> int:
-        return sum(self.files[name] for name in self.weights)
+        return sum(self.weight_sizes.values())
+
+    @property
+    def file(self) -> str:
+        """What names it within its folder: nothing, for a checkpoint."""
+        return self.weights[0] if self.is_gguf else ""
 
     @property
     def origin(self) -> str:
         place = self.location
-        return str(place if isinstance(place, Path) else Address(place.id, None, place.folder))
+        if isinstance(place, Path):
+            return str(place / self.file)
+        return str(Address(place.id, None, f"{place.folder}/{self.file}".strip("/")))
 
     @property
     def pinned(self) -> str:
@@ -100,34 +117,55 @@ class MissingShardsError(InputError):
 
 
 def resolve_source(text: str, settings: SourceSettings) -> Source:
-    """`text` is a folder, or a place on the Hub."""
+    """`text` is a folder or a GGUF, here or on the Hub."""
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for a user who does not exist)
     if text and os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
         return _local_source(Path(os.path.normpath(path.absolute())), settings)
     if os.path.isfile(path):  # noqa: PTH113
-        raise InputError(f"{text} is a file.", "Give the checkpoint's folder, or a Hub repo as owner/name.")
-    address = parse_address(text)
+        if path.suffix != GGUF:
+            raise InputError(f"{text} is a file.", "Give the checkpoint's folder, or a Hub repo as owner/name.")
+        parent = Path(os.path.normpath(path.absolute())).parent
+        parts = filter(Path.is_file, map(parent.joinpath, part_names(path.name)))
+        return _gguf_source(parent, {part.name: part.stat().st_size for part in parts}, path.name)
+    address, absent = parse_address(text), f"There is no {'file' if path.suffix == GGUF else 'folder'} {text}."
     if not address or (address.folder and os.path.isdir(path.parent)):  # noqa: PTH112
-        raise InputError(f"There is no folder {text}.", _FORMS)
+        raise InputError(absent, _FORMS)
+    folder, _, file = address.folder.rpartition("/") if address.folder.endswith(GGUF) else (address.folder, "", "")
     try:
-        return hub_source(open_repo(address.repo, address.revision).within(address.folder), settings)
+        return hub_source(open_repo(address.repo, address.revision).within(folder), settings, file)
     except UnknownRepoError as error:
         if not address.folder or "//" in text:
             raise
-        raise InputError(f"There is no folder {text}. {error.cause}", error.next_step) from error
+        raise InputError(f"{absent} {error.cause}", error.next_step) from error
     except UnreachableError as error:
-        return _cached_source(address, settings, error)
+        return _cached_source(replace(address, folder=folder), settings, file, error)
 
 
-def hub_source(repo: HubRepo, settings: SourceSettings) -> Source:
+def names_a_file_on_the_hub(text: str) -> bool:
+    address = parse_address(text)
+    return bool(address and address.folder.endswith(GGUF)) and not Path(text).parent.is_dir()
+
+
+def hub_source(repo: HubRepo, settings: SourceSettings, gguf: str = "") -> Source:
     name = "-".join(filter(None, (repo.id.rpartition("/")[2], *repo.folder.split("/"))))
-    return _select(Source(name, repo, {name: file.size_bytes for name, file in repo.files.items()}, (), {}), settings)
+    sizes = {name: file.size_bytes for name, file in repo.files.items()}
+    return _gguf_source(repo, sizes, gguf) if gguf else _select(Source(name, repo, sizes, (), {}), settings)
 
 
-def _cached_source(address: Address, settings: SourceSettings, error: UnreachableError) -> Source:
+def _gguf_source(location: HubRepo | Path, sizes: Mapping[str, int], name: str) -> Source:
+    parts = part_names(name)
+    files = {file: sizes[file] for file in sorted({*parts, *matching(sizes, LICENCE_PATTERNS)}) if file in sizes}
+    source = Source(model_of(Path(name)), location, files, tuple(parts), {})
+    if missing := [part for part in parts if part not in sizes]:
+        next_step = f"{did_you_mean(name, set(sizes) - set(parts))}Check the name, and that the file has all its parts."
+        raise InputError(f"{replace(source, weights=()).origin} lacks {some_of(missing)}.", next_step)
+    return replace(source, config=read_config(source.open, source.weight_sizes))
+
+
+def _cached_source(address: Address, settings: SourceSettings, gguf: str, error: UnreachableError) -> Source:
     for copy in copies_of(home_folder(), address):
         with suppress(InputError):  # the client's cache may hold only some of the files
-            source = hub_source(copy, settings)
+            source = hub_source(copy, settings, gguf)
             progress.note(f"The Hub cannot be reached, so the copy of {source.pinned} on this machine is used.")
             return source
     raise UnreachableError(f"{error.cause}\nThis machine has no whole copy of it.", error.next_step) from error
@@ -176,8 +214,9 @@ def _no_checkpoint(whole: Source) -> InputError:
     if inner:
         last = max(inner, key=lambda folder: (len(folder), folder))
         next_step = f"Give one of the checkpoints in it, such as {origin}/{last}."
-    elif matching(names, ["*.gguf"]):
-        next_step = "Give the checkpoint that its GGUF files were made from. `quantship check` takes a GGUF."
+    elif ggufs := [name for name in matching(names, ["*.gguf", "*/*.gguf"]) if "mmproj" not in name.lower()]:
+        largest = min(ggufs, key=lambda name: ("bf16" not in name.lower(), -names[name], name))
+        next_step = f"Give the checkpoint, or an unquantized GGUF by its name, as in {origin}/{part_names(largest)[0]}."
     if CONFIG not in names:
         return InputError(f"{origin} has no {CONFIG}.", next_step)
     return InputError(f"{origin} holds no weights: no model*.safetensors and no pytorch_model*.bin.", next_step)

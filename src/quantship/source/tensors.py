@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO, NamedTuple
 
 from quantship.errors import InputError, raise_together
+from quantship.source.gguf import read_headers
 from quantship.source.pickles import ForeignObjectError, View, read_pickled
 from quantship.source.ranges import NoRangesError
 from quantship.source.source import Source
@@ -18,7 +19,9 @@ _REQUESTS_AT_ONCE = 16  # a large model has a hundred files
 GPT2_MASK_SUFFIXES = (".attn.bias", ".attn.masked_bias")
 NOT_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|audio|connector|projector")
 OUTPUT = re.compile(r"(^|\.)(lm_head|embed_out|output)\.weight$")
-EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings|embed_in|wte|word_embeddings|tok_embeddings)\.weight$")
+EMBEDDING = re.compile(
+    r"(^|\.)(embed_tokens|embeddings|embed_in|wte|word_embeddings|tok_embeddings|token_embd)\.weight$"
+)
 
 
 class Entry(NamedTuple):
@@ -47,6 +50,9 @@ def shapes_of(entries: Mapping[str, Entry]) -> Shapes:
 
 def read_entries(source: Source, *, needs_data: bool = True) -> dict[str, Entry] | None:
     """Without `needs_data`, a safetensors file may end with its header. None for pickles that cannot be looked into."""
+    if source.is_gguf:
+        tensors = read_headers(source.open, source.weight_sizes).tensors
+        return {name: Entry(each.type_name, each.shape[::-1], each.size_bytes) for name, each in tensors.items()}
 
     def read(name: str) -> dict[str, Entry] | InputError:
         try:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     AliasChoices,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     PositiveInt,
@@ -18,7 +19,7 @@ from pydantic import (
 
 from quantship.errors import InputError
 from quantship.frozen import Frozen
-from quantship.recipe.fields import LocalPath, Strings, TargetNames, VariantNames, beside_the_recipe
+from quantship.recipe.fields import LocalPath, Strings, TargetNames, VariantNames, beside_the_recipe, lower
 from quantship.recipe.gate import Depth
 from quantship.recipe.load import built_in_recipes, describe_problems, read_yaml
 from quantship.recipe.publish import hub_name, is_hub_name
@@ -43,7 +44,7 @@ class Options(Frozen):
 
     recipe: Annotated[str, AfterValidator(_built_in_or_beside)] | None = None
     quants: VariantNames | None = None
-    depth: Depth | None = None
+    depth: Annotated[Depth, BeforeValidator(lower)] | None = None
     publish: Owner | None = None
     targets: TargetNames | None = None
     keep: PositiveInt | None = None

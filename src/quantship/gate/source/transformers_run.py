@@ -43,6 +43,8 @@ def run_in_transformers(
     needed_bytes: int | None = None,
 ) -> tuple[Output, dict[str, Any]]:
     """What transformers cannot do is stored like a result. A lack of memory and a crash are not."""
+    if checkpoint.source.is_gguf:
+        raise RefusedError("The source is a GGUF. Give the checkpoint that it was made from.")
     weight_bytes = weight_bytes or checkpoint.source.weight_bytes
     needed = needed_bytes or _FIXED_BYTES + _WORKING_SHARE * weight_bytes
     _require(needed, total_memory_bytes(), "the machine has", "Run it on a larger machine.")

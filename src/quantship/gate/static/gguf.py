@@ -103,7 +103,7 @@ def _against_reference(ours: Vocabulary, theirs: Vocabulary, checkpoint: Checkpo
     yield from tokenizer.against_reference(ours, theirs)
     source_stops = read_source_tokens(checkpoint).ids("eos", theirs.ids) if checkpoint else set()
     yield from special_tokens.against_reference(ours, theirs, source_stops)
-    yield from template.compare(template.templates_of(ours.gguf), template.templates_of(theirs.gguf))
+    yield from template.compare(ours.gguf.templates, theirs.gguf.templates)
 
 
 def _against_checkpoint(ours: Vocabulary, checkpoint: Checkpoint) -> Iterator[Finding | NotRun]:
@@ -111,7 +111,7 @@ def _against_checkpoint(ours: Vocabulary, checkpoint: Checkpoint) -> Iterator[Fi
     yield from against_config(ours.gguf, checkpoint.source.text_config)
     yield from tokenizer.against_source(ours, source)
     yield from special_tokens.against_source(ours, source)
-    yield from template.compare(template.templates_of(ours.gguf), source.templates)
+    yield from template.compare(ours.gguf.templates, source.templates)
 
 
 def _excused(finding: Finding) -> Finding:

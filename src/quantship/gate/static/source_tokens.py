@@ -8,8 +8,7 @@ from typing import Any
 
 from quantship.source.checkpoint import Checkpoint
 from quantship.text_files import parse_json_object, read_text
-
-DEFAULT_TEMPLATE = "default"
+from quantship.variant.gguf.artifact import DEFAULT_TEMPLATE
 
 
 @dataclass(frozen=True)

@@ -5,18 +5,10 @@ from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
 from quantship.gate.report import Finding
-from quantship.gate.static.source_tokens import DEFAULT_TEMPLATE
-from quantship.gate.static.vocabulary import TEMPLATE
 from quantship.gate.static.wording import grouped
-from quantship.variant.gguf.artifact import Gguf
 
 CHECK = "chat_template"
 _QUOTED_CHARACTERS = 40
-
-
-def templates_of(gguf: Gguf) -> dict[str, str]:
-    keys = [key for key in gguf.keys if key == TEMPLATE or key.startswith(f"{TEMPLATE}.")]
-    return {key[len(TEMPLATE) + 1 :] or DEFAULT_TEMPLATE: gguf.text(key) for key in keys}
 
 
 def compare(ours: Mapping[str, str], theirs: Mapping[str, str]) -> Iterator[Finding]:

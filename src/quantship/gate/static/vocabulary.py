@@ -7,10 +7,9 @@ from gguf.constants import TokenType
 
 from quantship.errors import BadArtifactError
 from quantship.gate.static.wording import shown
-from quantship.variant.gguf.artifact import Artifact, Gguf, read_gguf
+from quantship.variant.gguf.artifact import TEMPLATE, Artifact, Gguf, read_gguf
 
 PREFIX = "tokenizer.ggml."
-TEMPLATE = "tokenizer.chat_template"
 # These four follow llama.cpp's src/llama-vocab.cpp.
 STOP_TEXTS = frozenset(
     {

@@ -12,8 +12,10 @@ from transformers.utils import chat_template_utils
 
 if TYPE_CHECKING:
     from quantship.toolchains.scripts import time_limit
+    from quantship.toolchains.scripts.gguf_tokenizer import GgufTokenizer
 else:
     import time_limit
+    from gguf_tokenizer import GgufTokenizer
 
 Message = dict[str, Any]
 
@@ -86,8 +88,10 @@ def render(document: dict[str, Any], tokenizer: Any, template: Any) -> tuple[str
     return "".join(f"{turn['content']}\n\n" for turn in as_alternating_turns(messages, tools)), bool(template)
 
 
-def load_tokenizer(checkpoint: Path, allow_code: bool) -> Any:
+def load_tokenizer(checkpoint: Path, allow_code: bool, gguf: dict[str, Any] | None = None) -> Any:
     chat_template_utils.datetime = StoppedClock
+    if gguf:
+        return GgufTokenizer(checkpoint / gguf["file"], gguf)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=allow_code)
     processor_template = checkpoint / "chat_template.json"
     if not tokenizer.chat_template and processor_template.is_file():
@@ -96,7 +100,7 @@ def load_tokenizer(checkpoint: Path, allow_code: bool) -> Any:
 
 
 def main(checkpoint: Path, request: dict[str, Any]) -> None:
-    tokenizer = load_tokenizer(checkpoint, request["allow_code"])
+    tokenizer = load_tokenizer(checkpoint, request["allow_code"], request["gguf"])
     counts = {}
     for name, part in request["parts"].items():
         pieces, tokens, refused = [], 0, 0

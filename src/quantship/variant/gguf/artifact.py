@@ -15,6 +15,7 @@ from quantship.store.step import StoredFile
 from quantship.variant.gguf.header import Header, Tensor, read_header
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+TEMPLATE, DEFAULT_TEMPLATE = "tokenizer.chat_template", "default"
 _FILE_TYPES = {41: "Q2_0", 42: "F8_E4M3"} | {
     kind.value: kind.name.partition("_")[2] for kind in LlamaFileType if kind != LlamaFileType.GUESSED
 }
@@ -61,6 +62,11 @@ class Gguf:
     @property
     def declared_type(self) -> str | None:
         return _FILE_TYPES.get(self.headers[0].metadata.get("general.file_type", -1))
+
+    @property
+    def templates(self) -> dict[str, str]:
+        keys = [key for key in self.keys if key == TEMPLATE or key.startswith(f"{TEMPLATE}.")]
+        return {key[len(TEMPLATE) + 1 :] or DEFAULT_TEMPLATE: self.text(key) for key in keys}
 
     def value(self, key: str) -> Any:
         if key not in self.headers[0].arrays:
@@ -145,7 +151,7 @@ def read_contents(artifact: Artifact) -> Contents:
         embedding_type=types.get(EMBEDDING),
         output_type=types.get(OUTPUT) or types.get(EMBEDDING),
         context_tokens=metadata.get(f"{metadata.get('general.architecture')}.context_length"),
-        has_chat_template=bool(metadata.get("tokenizer.chat_template")),
+        has_chat_template=bool(metadata.get(TEMPLATE)),
     )
 
 

@@ -1,5 +1,7 @@
 """Converts a checkpoint to a BF16 GGUF, and a vision model's tower to a projector file."""
 
+import shutil
+
 from quantship.errors import ToolError
 from quantship.process import Command, Job, Meter
 from quantship.recipe.model import Recipe
@@ -11,7 +13,8 @@ from quantship.store.store import Store
 from quantship.target.lock import cores
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.toolchains.llama_cpp_source import CONVERTER
-from quantship.variant.gguf.artifact import Artifact
+from quantship.variant.gguf.artifact import Artifact, read_gguf
+from quantship.variant.gguf.quantize import run_quantizer
 from quantship.variant.gguf.refusals import raise_if_unsupported
 from quantship.variant.names import BASELINE
 
@@ -19,11 +22,29 @@ _WRITING = Meter(r"Writing: +(?P<done>\d+)%", 100)
 
 
 def convert(store: Store, llama: LlamaCpp, checkpoint: Checkpoint, recipe: Recipe) -> Artifact:
+    if checkpoint.source.is_gguf:
+        return _adopt(store, llama, Artifact(checkpoint.name, BASELINE, checkpoint.weight_files))
     checkpoint = checkpoint.for_gguf
     model = _convert(store, llama, checkpoint, recipe, projector=False)
     wants_projector = checkpoint.source.has_vision and recipe.gguf.projector
     projector = _convert(store, llama, checkpoint, recipe, projector=True) if wants_projector else None
     return Artifact(checkpoint.name, BASELINE, (model,), projector)
+
+
+def _adopt(store: Store, llama: LlamaCpp, given: Artifact) -> Artifact:
+    """As one BF16 file. A link would let a later change to the source reach a release."""
+    name = f"{given.model}-{BASELINE}.gguf"
+    is_ready = len(given.files) == 1 and read_gguf(given).declared_type == BASELINE
+
+    def run(job: Job) -> None:
+        if is_ready:
+            shutil.copyfile(given.path, job.folder / name)
+        else:
+            run_quantizer(job, llama, given, job.folder / name, BASELINE, None, [])
+
+    inputs = {"source": given.digest, "engine": None if is_ready else llama.engine_key, "method": ["GGUF", 1]}
+    output = store.run(Step("convert", given.model, BASELINE, inputs, cores), run)
+    return Artifact(given.model, BASELINE, (output.files[name],))
 
 
 def _convert(store: Store, llama: LlamaCpp, checkpoint: Checkpoint, recipe: Recipe, *, projector: bool) -> StoredFile:

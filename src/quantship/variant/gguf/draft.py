@@ -18,6 +18,8 @@ def convert_draft(
     store: Store, llama: LlamaCpp, draft: Checkpoint, target: Checkpoint | None, allow_code: bool
 ) -> Artifact:
     """A draft that is no whole model, as DFlash's are, takes the tokenizer of its `target`."""
+    if draft.source.is_gguf:
+        return Artifact(draft.name, _DRAFT, draft.weight_files)
     name = f"{draft.name}-{_DRAFT}.gguf"
     draft = draft.for_gguf
 

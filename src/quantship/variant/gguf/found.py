@@ -11,6 +11,7 @@ from quantship.variant.gguf.header import MAGIC, VERSIONS, read_header
 from quantship.variant.names import FP8, NVFP4, NVFP4_GGUF
 
 FP8_GGUF = f"{FP8}_GGUF"
+UNQUANTIZED = {"F32", "F16", "BF16"}
 _PART = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf")
 _TYPE_AT_THE_END = re.compile(r"[-._]((UD-)?[IT]?Q\d\w*|B?F(P)?(8|16|32)|(NV|MX)FP4\w*)$", re.IGNORECASE)
 _START_BYTES = 4096
@@ -53,6 +54,14 @@ def stem_of(path: Path) -> str:
     return match["stem"] if (match := _PART.fullmatch(path.name)) else path.name.removesuffix(".gguf")
 
 
+def part_names(name: str) -> list[str]:
+    """Of all parts, as the name of any one tells."""
+    match = _PART.fullmatch(name)
+    if not match or not 0 < int(match["number"]) <= int(match["count"]):
+        return [name]
+    return [f"{match['stem']}-{number:05}-of-{match['count']}.gguf" for number in range(1, int(match["count"]) + 1)]
+
+
 def _require_gguf(path: Path) -> None:
     try:
         with path.open("rb") as file:
@@ -82,11 +91,10 @@ def _parts(path: Path, needs_data: bool) -> list[Path]:
     count = read_header(path, needs_data=needs_data).metadata.get("split.count")
     if not isinstance(count, int) or count <= 1:
         return [path]
-    match = _PART.fullmatch(path.name)
-    if not match or int(match["count"]) != count or not 0 < int(match["number"]) <= count:
+    paths = [path.with_name(name) for name in part_names(path.name)]
+    if len(paths) != count:
         names = f"NAME-00001-of-{count:05}.gguf and so on"
         raise BadArtifactError("file", f"{path.name} is one of {count} parts, which llama.cpp finds only as {names}.")
-    paths = [path.with_name(f"{match['stem']}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
     if missing := [part.name for part in paths if not part.is_file()]:
         rest = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise BadArtifactError("file", f"A part is missing: {missing[0]}{rest}. Put all {count} in one folder.")

@@ -60,6 +60,8 @@ def native_model_types() -> frozenset[str]:
 
 def _unsupported(variant: str, source: Source, recipe: Recipe, machine: Machine) -> Iterator[UnsupportedError]:
     kind = str(source.config.get("model_type"))
+    if source.is_gguf:
+        yield UnsupportedError(f"{variant} is made from a checkpoint, and {source.file} is a GGUF.", _USE_GGUF)
     if machine.platform not in _PLATFORMS:
         yield UnsupportedError(
             f"{variant} needs torch, which is not released for {machine.platform}.",
