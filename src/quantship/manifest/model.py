@@ -22,6 +22,11 @@ MANIFEST_NAME = "manifest.json"
 Clearance = Literal["public", "private", "none"]
 
 
+def clearance_for(*, is_scored: bool, lacks_vllm: bool, vllm_waiver: str | None) -> Clearance:
+    """Of a variant that was run and is released."""
+    return "private" if not is_scored or (lacks_vllm and not vllm_waiver) else "public"
+
+
 class FileEntry(Frozen):
     path: str
     size_bytes: int

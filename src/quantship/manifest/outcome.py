@@ -15,7 +15,7 @@ from quantship.gate import coverage
 from quantship.gate.report import Blame, Finding, GateReport, NotRun, errors_in, first_stage
 from quantship.gate.required import NOT_SCORED, unmet_checks, unmet_targets
 from quantship.manifest.failure import Failure
-from quantship.manifest.model import Clearance, FileEntry, KnownIssue, RunEntry, VariantEntry
+from quantship.manifest.model import Clearance, FileEntry, KnownIssue, RunEntry, VariantEntry, clearance_for
 from quantship.manifest.run import NOT_REACHED, NOT_TIMED, Run
 from quantship.profile.profile import EngineName
 from quantship.recipe.model import Recipe
@@ -220,7 +220,7 @@ class Outcome:
         if recipe.gate.depth == "static":
             return "none"
         lacks_vllm = self.name in CHECKPOINT_VARIANTS and not self._vllm_run
-        return "private" if not is_scored or (lacks_vllm and not recipe.vllm.waiver) else "public"
+        return clearance_for(is_scored=is_scored, lacks_vllm=lacks_vllm, vllm_waiver=recipe.vllm.waiver)
 
     def _coverage(self, notes: list[Finding | NotRun], recipe: Recipe, machine: Machine) -> dict[str, Any]:
         assert isinstance(self.artifact, Export)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from quantship.errors import InputError, did_you_mean
 from quantship.gate.report import errors_in
-from quantship.manifest.model import Manifest, VariantEntry, Waiver
+from quantship.manifest.model import Manifest, VariantEntry, Waiver, clearance_for
 from quantship.variant.names import BASELINE, CHECKPOINT_VARIANTS, canonical_name
 
 # The engine refuses the file, or its logits are no numbers.
@@ -72,7 +72,9 @@ def _waived(entry: VariantEntry, manifest: Manifest, waivers: list[Waiver]) -> V
         "released": True,
         "waivers": tuple(waivers),
         "waiver": vllm_waiver,
-        "clearance": "private" if entry.fidelity is None or (lacks_vllm and not vllm_waiver) else "public",
+        "clearance": clearance_for(
+            is_scored=entry.fidelity is not None, lacks_vllm=lacks_vllm, vllm_waiver=vllm_waiver
+        ),
         "path": "." if is_checkpoint else entry.files[0].path,
     }
     return entry.model_copy(update=update)
