@@ -1,22 +1,26 @@
 """The release flow as it is deployed: it coordinates, and the targets' workers do the work."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any
 
-from prefect import flow
+from prefect import flow, runtime
 from prefect.client.schemas import State
 from pydantic import Field
 
-from quantship.errors import DamagedError
+from quantship.errors import DamagedError, QuantshipError
 from quantship.locations import home_folder
+from quantship.manifest.model import MANIFEST_NAME
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.release import Release, ReleaseFailedError
+from quantship.manifest.released import read_manifest
 from quantship.plan.request import Wish
 from quantship.publish.assemble import Evidence
 from quantship.recipe.gate import Depth
 from quantship.recipe.load import DEFAULT_RECIPE
 from quantship.service.ending import ending_of
-from quantship.service.shared import open_shared
+from quantship.service.precedence import claim_repos
+from quantship.service.shared import Shared, open_shared
 from quantship.store.store import Store
 from quantship.tasks import children, fan_out, results
 from quantship.tasks.base import Build
@@ -52,13 +56,22 @@ def release(
             build = Build(evidence.request, store, {})
             build.tools |= evidence.tools
             result = results.assemble(build, evidence.checkpoint, evidence.corpus, evidence.imatrix, outcomes)
-            result = results.record(build, results.publish(build, result, publish, None) if publish else result)
+            result = results.record(build, _published(build, shared, result, publish) if publish else result)
             fan_out.remember(shared, result, recipe)
             if keep:
                 fan_out.keep_the_latest(store, model, keep)
     except Exception as error:
         return failed_state(error)
     return _final_state(result)
+
+
+def _published(build: Build, shared: Shared, result: Release, owner: str) -> Release:
+    manifests = [read_manifest(folder / MANIFEST_NAME) for folder in result.folders]
+    try:
+        overtaken = claim_repos(shared, manifests, owner, runtime.flow_run.scheduled_start_time.timestamp())
+    except QuantshipError as error:  # the release is still to be recorded
+        return replace(result, errors=result.errors | {"publish": error})
+    return replace(result, shipments=overtaken) if overtaken else results.publish(build, result, owner, None)
 
 
 def _gathered(store: Store, job: children.Job, wish: Wish, keep: int | None) -> tuple[Evidence, list[Outcome]]:

@@ -11,7 +11,7 @@ from quantship.service.regate import RegateOrder
 from quantship.service.shared import open_shared
 from quantship.store.store import Store
 from quantship.tasks import children, schedules
-from quantship.tasks.deployed import failed_state, on_a_worker
+from quantship.tasks.deployed import failed_schedule, on_a_worker
 from quantship.tasks.regating import Regating
 
 _PATIENCE_SECONDS = 15 * 60
@@ -29,4 +29,4 @@ def regate(watch_list: str | None = None) -> State[Any]:
             regating.take(order, children.run_children(job, "regate", targets))
             return regating.final_state()
     except Exception as error:
-        return failed_state(error)
+        return failed_schedule("regate", error)

@@ -9,7 +9,7 @@ from prefect.client.schemas import State
 from quantship.locations import home_folder
 from quantship.service.shared import open_shared
 from quantship.tasks import schedules
-from quantship.tasks.deployed import failed_state, final_state, on_a_worker
+from quantship.tasks.deployed import failed_schedule, failed_state, final_state, on_a_worker
 from quantship.watch.ledger import LEDGER_NAME, Ledger
 from quantship.watch.poll import Poll
 
@@ -31,5 +31,5 @@ def watch(watch_list: str | None = None) -> State[Any]:
                 shared.write(LEDGER_NAME, ledger)
             summary = schedules.show_standings(poll.standings)
     except Exception as error:
-        return failed_state(error)
+        return failed_schedule("watch", error)
     return failed_state(poll.outage) if poll.outage else final_state("Passed", summary)

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import httpx
 from prefect import get_run_logger
 from prefect.client.orchestration import get_client
 from prefect.client.schemas import State
@@ -13,9 +14,11 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Completed, Failed
 
 from quantship import progress
-from quantship.errors import InputError
+from quantship.errors import InputError, ServiceError
 from quantship.service.ending import Ending, ending_of
+from quantship.service.notices import of_a_schedule
 from quantship.source.hub import limit_silence
+from quantship.tasks.events import announce
 from quantship.unexpected import as_ours
 
 SECRET_BLOCKS = {
@@ -55,5 +58,20 @@ def final_state(ending: Ending, message: str) -> State[Any]:
 
 
 def failed_state(error: Exception) -> State[Any]:
-    ours = as_ours(error)
+    ours = _as_an_outage(error) or as_ours(error)
     return final_state(ending_of(ours), str(ours))
+
+
+def failed_schedule(schedule: str, error: Exception) -> State[Any]:
+    """Nobody waits for a scheduled run, so its failure is announced."""
+    state = failed_state(error)
+    announce([of_a_schedule(schedule, str(state.message).partition(": ")[2])])
+    return state
+
+
+def _as_an_outage(error: Exception) -> ServiceError | None:
+    """Prefect's client has given up its own tries, and a later run may fare better."""
+    is_the_servers = isinstance(error, httpx.HTTPStatusError) and error.response.is_server_error
+    if not is_the_servers and not isinstance(error, httpx.TransportError):
+        return None
+    return ServiceError("Prefect's server failed to answer.", "Check it, and run again.", str(error)[:500])

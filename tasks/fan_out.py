@@ -20,7 +20,7 @@ from quantship.recipe.publish import is_hub_name
 from quantship.service import gather as gathering
 from quantship.service.notices import Notice
 from quantship.service.order import ORDER, Order
-from quantship.service.regate import Published, remembered
+from quantship.service.regate import Published
 from quantship.service.report import Measured, Report, report_name
 from quantship.service.shared import Shared
 from quantship.store.collect import collect
@@ -112,9 +112,8 @@ def gather(store: Store, job: Job, wish: Wish, by_target: Mapping[str, Measured]
 
 def remember(shared: Shared, release: Release, recipe: str) -> None:
     """For the schedule that gates them again."""
-    known = remembered(shared) if release.shipments else {}
     for repo in (shipment.repo for shipment in release.shipments if shipment.status != "held back"):
-        known.get(repo, Published(repo=repo)).model_copy(update={"recipe": recipe}).remember(shared)
+        Published.of(shared, repo).model_copy(update={"recipe": recipe}).remember(shared)
 
 
 @task(**OPTIONS)

@@ -17,7 +17,13 @@ from quantship.tasks.events import OUR_TAG
 LOST_RUNS, NOTIFY = "quantship: crash the runs of dead workers", "quantship: notify"
 _RELEASES_AT_ONCE = 8
 _MISSED_HEARTBEATS = 6
-_BAD_NEWS = ("quantship.variant.*", "quantship.release.failed", "quantship.target.missed", "prefect.flow-run.Crashed")
+_BAD_NEWS = (
+    "quantship.variant.*",
+    "quantship.release.failed",
+    "quantship.schedule.failed",
+    "quantship.target.missed",
+    "prefect.flow-run.Crashed",
+)
 _MESSAGE = (
     "{{ event.payload.message or (event.resource['prefect.resource.name'] ~ ' crashed. ' ~ "
     "event.resource['prefect.state-message']) }}"

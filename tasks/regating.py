@@ -12,7 +12,7 @@ from quantship.publish.remote import Remote
 from quantship.recipe.load import load_recipe
 from quantship.service.definition import TAG
 from quantship.service.ending import Ending
-from quantship.service.notices import of_a_regression
+from quantship.service.notices import of_a_regression, of_a_schedule
 from quantship.service.order import SentRecipe
 from quantship.service.regate import Item, Published, Regated, RegateOrder, remembered, versions_by_target
 from quantship.service.report import Report
@@ -28,8 +28,10 @@ from quantship.watch.hub import models_of
 class Regating:
     def __init__(self, store: Store, job: Job) -> None:
         self._store, self._job = store, job
-        self._records = remembered(job.shared)
-        self._rows: list[tuple[Ending, str, str, str]] = []
+        self._records, damaged = remembered(job.shared)
+        self._rows: list[tuple[Ending, str, str, str]] = [
+            ("Failed", "", "any target", f"{error.cause} {error.next_step}") for error in damaged
+        ]
 
     def items(self, further: Iterable[str]) -> tuple[Item, ...]:
         """Of what the service has published, and of further repos and owners."""
@@ -64,11 +66,13 @@ class Regating:
 
     def final_state(self) -> State[Any]:
         show_table("quantship-regate", [{"repo": r, "target": t, "result": what} for _, r, t, what in self._rows])
-        for ending in ("Rejected", "Failed"):
-            if bad := [
-                f"{repo} on {target}: {what}".strip() for own, repo, target, what in self._rows if own == ending
-            ]:
-                return final_state(ending, " ".join(bad))
+        rejected, failed = (
+            " ".join(f"{repo} on {target}: {what}".strip() for own, repo, target, what in self._rows if own == ending)
+            for ending in ("Rejected", "Failed")
+        )
+        announce([of_a_schedule("regate", failed)] if failed else [])
+        if rejected or failed:
+            return final_state("Rejected" if rejected else "Failed", rejected or failed)
         gated, skipped = (sum(what.startswith(word) for *_, what in self._rows) for word in ("passes", "skipped"))
         return final_state(
             "Passed", f"Published repos: {len(self._records)}. Gated again: {gated}. Skipped: {skipped}."

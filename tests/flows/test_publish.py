@@ -11,8 +11,9 @@ from quantship.recipe.model import SourceSettings
 from quantship.source.checkpoint import obtain
 from quantship.source.source import resolve_source
 from quantship.store.store import Store
-from tests.support.hub import DROP, LAND_AND_DROP, TOKEN, FakeHub
+from tests.support.hub import DROP, LAND_AND_DROP, LAND_AND_STALL, TOKEN, FakeHub
 from tests.support.releases import BRIEF, QUICK, SMOLLM, chat
+from tests.support.stack import until
 
 pytestmark = pytest.mark.real
 GGUF, NVFP4 = (f"acme/SmolLM2-135M-Instruct-{kind}" for kind in ("GGUF", "NVFP4"))
@@ -84,6 +85,21 @@ def test_a_deep_verification_fails_what_the_gate_now_rejects(published, session)
         1,
         ["kld"],
     )
+
+
+@pytest.mark.parametrize("route", ["upload", "commit"])
+def test_a_sigkill_in_mid_publication_leaves_nothing_partial_and_a_rerun_finishes_it(published, session, route):
+    hub, env, _ = published
+    hub.owners.add(owner := f"killed-{route}")
+    repo, options = GGUF.replace("acme", owner), ("--quant", "Q4_K_M", "--publish", owner)
+    hub.faults[route].append(LAND_AND_STALL)
+    with session.started("release", SMOLLM, *options, "--recipe", session.recipe_file(QUICK), env=env) as process:
+        until(lambda: process.poll() is not None or not hub.faults[route], pause=0.05)
+        until(lambda: route == "upload" or hub.history[repo], pause=0.05)
+    assert (process.returncode, len(hub.history[repo])) == (-9, int(route == "commit"))
+    result = session.release(SMOLLM, *options, recipe=QUICK, env=env)
+    assert (result.status, result.steps_run, len(hub.history[repo])) == (0, {}, 1), result.stderr
+    assert session.run("verify", repo, "--json", env=env).document["findings"] == []
 
 
 def test_low_disk_mode_leaves_the_variant_on_the_hub_alone(published, session):

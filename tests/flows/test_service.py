@@ -16,7 +16,7 @@ from mlflow import MlflowClient
 
 from quantship.recipe.model import SourceSettings
 from quantship.service.definition import pools
-from quantship.service.regate import remembered
+from quantship.service.regate import Published
 from quantship.service.shared import open_shared
 from quantship.source.checkpoint import obtain
 from quantship.source.source import resolve_source
@@ -168,8 +168,15 @@ def test_the_command_fails_when_the_release_does(stack):
     assert event["payload"]["model"] == "org/absent"
 
 
+def test_a_poll_that_cannot_run_is_announced(stack):
+    state, _ = stack.ended(stack.start("watch/scheduled", watch_list=stack.file("typo.yaml", {"wach": []})))
+    (event,) = until(lambda: stack.events("quantship.schedule.failed"))
+    assert (state, "Did you mean watch?" in event["payload"]["message"]) == ("FAILED", True)
+
+
 def test_a_changed_engine_has_a_published_release_gated_again_and_a_regression_reported_once(stack, released, shared):
-    record = remembered(shared)[REPO]
+    record = Published.of(shared, REPO)
+    assert record.recipe
     stack.file("recipe.yaml", BRIEF | SMALL | {"gate": BRIEF["gate"] | {"limits": {"max_kld": 1e-4}}})
     tag = f"release-{released[1]['release']}"
     record.model_copy(update={"tag": tag, "gated_with": {"cpu": {"llama.cpp": "an older one"}}}).remember(shared)

@@ -26,6 +26,11 @@ def test_bare_names_paths_and_defaults(tmp_path):
     assert watch_list.options_of(last) == common | {"recipe": "default", "targets": ["h100"]}
 
 
+def test_one_pasted_address_stands_for_a_list(tmp_path):
+    watch_list = load(tmp_path, "watch: https://huggingface.co/org/m/tree/v2\nregate: acme")
+    assert ([entry.repo for entry in watch_list.watch], watch_list.regate) == (["org/m@v2"], ("acme",))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -34,6 +39,7 @@ def test_bare_names_paths_and_defaults(tmp_path):
         ("watch:\n  - {repo: org/m, folder: runs}", "line 2: .*one of repo, organisation and folder"),
         ("watch: [org/m, org/m]", "org/m is in it twice"),
         ("watch: [./a/checkpoints, ./b/checkpoints]", "checkpoints would be the name of two"),
+        ("{defaults: {publish: acme}, watch: [a/m, ./runs/M]}", "acme/m would be the name of two"),
         ("watch:\n  - {repo: m}", "owner/name"),
         ("watch:\n  - {folder: runs, keep: 0}", "keep"),
         ("version: 2", "version 1. Upgrade"),

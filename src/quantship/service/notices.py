@@ -9,7 +9,13 @@ from quantship.gate.report import Blame, Finding, errors_in
 from quantship.manifest.release import Release
 
 Kind = Literal[
-    "variant.rejected", "variant.failed", "variant.regressed", "release.failed", "release.passed", "target.missed"
+    "variant.rejected",
+    "variant.failed",
+    "variant.regressed",
+    "release.failed",
+    "release.passed",
+    "target.missed",
+    "schedule.failed",
 ]
 
 
@@ -59,6 +65,10 @@ def of_a_failure(model: str, error: QuantshipError) -> Notice:
     finding = Finding(check="build", severity="error", message=error.cause)
     message = f"The release of {model} failed. {error.cause} {error.next_step}"
     return Notice(kind="release.failed", model=model, message=message, finding=finding)
+
+
+def of_a_schedule(schedule: str, what: str) -> Notice:
+    return Notice(kind="schedule.failed", model=schedule, message=f"The schedule {schedule} failed. {what}")
 
 
 def of_a_regression(repo: str, variant: str, target: str, changes: str, finding: Finding) -> Notice:

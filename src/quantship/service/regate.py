@@ -1,6 +1,7 @@
 """Gates a published release again, on a worker whose engines are no longer those that it passed with."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Literal
 
 from pydantic import Field
@@ -40,6 +41,13 @@ class Published(Frozen):
     def remember(self, shared: Shared) -> None:
         shared.within("published").write(self.repo.replace("/", "--"), self)
 
+    @classmethod
+    def of(cls, shared: Shared, repo: str) -> "Published":
+        """A record that cannot be read is begun again."""
+        with suppress(InputError):
+            return shared.within("published").read(repo.replace("/", "--"), cls) or cls(repo=repo)
+        return cls(repo=repo)
+
 
 class Item(Frozen):
     repo: str
@@ -66,9 +74,15 @@ class Regated(Frozen):
     failure: Failure | None = None
 
 
-def remembered(shared: Shared) -> dict[str, Published]:
-    folder = shared.within("published")
-    return {each.repo: each for name in folder.names() if (each := folder.read(name, Published))}
+def remembered(shared: Shared) -> tuple[dict[str, Published], list[InputError]]:
+    """By repo, and what is wrong with the records that cannot be read."""
+    folder, records, errors = shared.within("published"), dict[str, Published](), []
+    for name in folder.names():
+        try:
+            records |= {each.repo: each} if (each := folder.read(name, Published)) else {}
+        except InputError as error:
+            errors.append(error)
+    return records, errors
 
 
 def versions_by_target(manifest: Manifest) -> dict[str, Versions]:

@@ -19,10 +19,11 @@ from pydantic import (
 
 from quantship.errors import InputError
 from quantship.frozen import Frozen
-from quantship.recipe.fields import LocalPath, Strings, TargetNames, VariantNames, beside_the_recipe, lower
+from quantship.recipe.fields import LocalPath, Strings, TargetNames, VariantNames, as_list, beside_the_recipe, lower
 from quantship.recipe.gate import Depth
 from quantship.recipe.load import built_in_recipes, describe_problems, read_yaml
 from quantship.recipe.publish import hub_name, is_hub_name
+from quantship.source.address import parse_address
 
 WATCH_LIST_NAME = "watch.yaml"
 Owner = Annotated[str, hub_name("a user or an organisation", 1)]
@@ -33,10 +34,10 @@ def _built_in_or_beside(name: str, info: ValidationInfo) -> str:
 
 
 def _repo(text: str) -> str:
-    text = text.removeprefix("https://huggingface.co/").rstrip("/")
-    if not is_hub_name(text.partition("@")[0], parts=(2,)):
+    address = parse_address(text)
+    if not address or address.folder or not is_hub_name(address.repo, parts=(2,)):
         raise ValueError("write it as owner/name, or owner/name@branch")
-    return text
+    return str(address)
 
 
 class Options(Frozen):
@@ -93,8 +94,8 @@ class WatchList(Frozen):
     settle_minutes: NonNegativeFloat = 5
     max_releases: PositiveInt = 4
     defaults: Options = Options()
-    watch: tuple[Entry, ...] = ()
-    regate: tuple[Annotated[str, hub_name("owner or owner/name", 1, 2)], ...] = ()
+    watch: Annotated[tuple[Entry, ...], BeforeValidator(as_list)] = ()
+    regate: Annotated[tuple[Annotated[str, hub_name("owner or owner/name", 1, 2)], ...], BeforeValidator(as_list)] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -106,11 +107,19 @@ class WatchList(Frozen):
         own = [entry for entry in self.watch if not entry.organisation]
         for names, fault in (
             ([entry.key for entry in own], "is in it twice"),
-            ([entry.model.lower() for entry in own], "would be the name of two entries' releases; give one a `name`"),
+            (
+                [self._release_name(entry).lower() for entry in own],
+                "would be the name of two entries' releases; give one a `name`",
+            ),
         ):
             if twice := [name for name, count in Counter(names).items() if count > 1]:
                 raise ValueError(f"{twice[0]} {fault}")
         return self
+
+    def _release_name(self, entry: Entry) -> str:
+        """On the Hub, a release has lost its source's owner."""
+        owner = entry.publish or self.defaults.publish
+        return f"{owner}/{entry.model.rpartition('/')[2]}" if owner else entry.model
 
     def options_of(self, entry: Entry) -> dict[str, Any]:
         own = entry.model_dump(mode="json", include={*Options.model_fields, "name"}, exclude_none=True)

@@ -1,0 +1,36 @@
+"""Keeps a slow release of an earlier checkpoint from replacing a later one on the Hub."""
+
+from typing import Literal
+
+from quantship.card.card import settings_of
+from quantship.files import sha256_json
+from quantship.frozen import Frozen
+from quantship.manifest.model import Manifest
+from quantship.publish.access import repo_names
+from quantship.publish.shipment import Shipment
+from quantship.service.shared import Shared
+
+_OVERTAKEN = "A run that was asked for later has taken it for another checkpoint. Run this one again to replace that."
+
+
+class Claim(Frozen):
+    """Of the latest run that has begun to publish to a repo."""
+
+    version: Literal[1] = 1
+    asked_at: float
+    source: str
+
+
+def claim_repos(shared: Shared, manifests: list[Manifest], owner: str, asked_at: float) -> tuple[Shipment, ...]:
+    """Gives the repos as held back where a later run has one. Releases of one checkpoint join, in any order."""
+    first, claims = manifests[0], shared.within("claims")
+    kinds = (manifest.kind for manifest in manifests if manifest.released)
+    repos = repo_names(settings_of(first), owner, first.source.name, kinds).values()
+    names = [repo.lower().replace("/", "--") for repo in repos]
+    own = Claim(asked_at=asked_at, source=sha256_json(sorted(file.sha256 for file in first.source.files)))
+    later = {name: claim for name in names if (claim := claims.read(name, Claim)) and claim.asked_at > asked_at}
+    if any(claim.source != own.source for claim in later.values()):
+        return tuple(Shipment(repo=repo, status="held back", reason=_OVERTAKEN) for repo in repos)
+    for name in (name for name in names if name not in later):
+        claims.write(name, own)
+    return ()

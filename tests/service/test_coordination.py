@@ -1,0 +1,39 @@
+import httpx
+import pytest
+
+from quantship.service.precedence import claim_repos
+from quantship.service.regate import Published, remembered
+from quantship.service.shared import Shared
+from quantship.tasks.deployed import failed_state
+from tests.support.files import checkpoint_files
+
+
+def test_a_run_is_held_back_only_by_a_later_one_of_another_checkpoint(workshop, hub, tmp_path):
+    shared, old = Shared(str(tmp_path / "shared")), workshop.release("Q4_K_M").manifest
+    hub.push("org/m", checkpoint_files(step=2000))
+    new, more = (workshop.release(name).manifest for name in ("Q4_K_M", "Q5_K_M"))
+
+    def held_back(manifest, asked_at):
+        return [shipment.repo for shipment in claim_repos(shared, [manifest], "acme", asked_at)]
+
+    assert (held_back(new, 30), held_back(more, 10), held_back(old, 20)) == ([], [], ["acme/m-GGUF"])
+    assert held_back(old, 40) == []
+
+
+def test_a_damaged_record_spares_the_others_and_is_begun_again(tmp_path):
+    shared = Shared(str(tmp_path))
+    for repo in ("acme/a", "acme/b"):
+        Published(repo=repo, recipe="own").remember(shared)
+    (tmp_path / "published" / "acme--a.json").write_text("{")
+    records, (error,) = remembered(shared)
+    assert (list(records), "acme--a.json" in error.cause) == (["acme/b"], True)
+    assert [Published.of(shared, repo).recipe for repo in ("acme/a", "acme/b")] == [None, "own"]
+
+
+@pytest.mark.parametrize(("status", "ending"), [(500, "Interrupted"), (None, "Interrupted"), (422, "Failed")])
+def test_only_an_outage_of_prefect_is_worth_another_try(status, ending):
+    request = httpx.Request("GET", "http://127.0.0.1")
+    error = (
+        httpx.HTTPStatusError("", request=request, response=httpx.Response(status)) if status else httpx.ReadError("")
+    )
+    assert failed_state(error).message.startswith(f"{ending}: ")
