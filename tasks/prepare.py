@@ -19,6 +19,7 @@ from quantship.plan.sizes import make_plan
 from quantship.publish.access import check_request
 from quantship.recipe.gate import Depth
 from quantship.source.checkpoint import Checkpoint, obtain
+from quantship.source.preflight import require_whole_files
 from quantship.source.source import Source, resolve_source
 from quantship.source.tensors import read_entries
 from quantship.source.tidy import tidy
@@ -50,7 +51,9 @@ def set_up(request: Request, store: Store | None = None) -> Build:
         require_disk(store.home, request, make_plan(request))
     # The text and the drafts first: a mistake in them should not wait for a compile.
     build = Build(request, store, gather_documents(store, recipe))
-    build.drafts = {name: resolve_source(name, recipe.source) for name in sorted(request.draft_names())}
+    build.drafts = {
+        name: require_whole_files(resolve_source(name, recipe.source)) for name in sorted(request.draft_names())
+    }
     if request.engines.vllm:
         try:
             _lint(build)

@@ -8,10 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantship import text_files
-from quantship.errors import InputError
+from quantship.errors import BadArtifactError, InputError
+from quantship.manifest.released import parse_manifest
 from quantship.recipe.load import read_yaml
 from quantship.source.card import SourceCard, parse_card
 from quantship.text_files import decode, parse_json_object, read_lines
+from quantship.variant.modelopt.contents import read_json
+from quantship.variant.modelopt.export import Export
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60))
@@ -71,3 +74,20 @@ def test_what_is_within_them_is_read_however_it_was_saved(tmp_path_factory, valu
     path.write_text(yaml.safe_dump(document), encoding, newline=newline)
     text = json.dumps(document, indent=1, ensure_ascii=False).replace("\n", newline)
     assert read_yaml(path).data == parse_json_object(decode(text.encode(encoding), "x"), "x") == document
+
+
+@pytest.mark.parametrize("name", ["../../x", "/home/u/x", ".."])
+def test_a_name_in_a_manifest_cannot_lead_out_of_a_folder(workshop, name):
+    manifest = workshop.release("Q4_K_M").manifest.model_dump(mode="json")
+    for changes in (
+        {"source": manifest["source"] | {"name": name}},
+        {"variants": [manifest["variants"][0] | {"name": name}]},
+    ):
+        with pytest.raises(InputError, match="lead out of their folder"):
+            parse_manifest(json.dumps(manifest | changes), "manifest.json")
+
+
+def test_an_export_whose_config_is_too_deep_is_a_bad_file(tmp_path):
+    (tmp_path / "config.json").write_text("[" * 100_000)
+    with pytest.raises(BadArtifactError, match="not valid JSON"):
+        read_json(Export("m", "NVFP4", tmp_path, {}), "config.json")

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from quantship.errors import InputError
 
+TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 _MOST_BYTES = 256 << 20  # the largest tokenizers have 35 MB
 _MOST_LINE_CHARACTERS = 64 << 20
 _MOST_DEPTH = 100
@@ -46,7 +47,7 @@ def decode(data: bytes, where: str) -> str:
 def has_a_mark(name: str, start: bytes) -> bool:
     """A byte order mark, which transformers and the converter take for text, or fail on."""
     marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return name.endswith((".json", ".jinja", ".txt")) and start.startswith(marks)
+    return name.endswith(TEXT_SUFFIXES) and start.startswith(marks)
 
 
 def without_a_mark(data: bytes, name: str) -> bytes:

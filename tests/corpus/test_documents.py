@@ -85,3 +85,9 @@ def test_evaluating_on_the_calibration_text_is_refused(tmp_path, store):
     text = {"file": tmp_path / "a.txt"}
     with pytest.raises(InputError, match="also the calibration text"):
         gather_documents(store, Recipe(calibration=text, evaluation=text))
+
+
+def test_tools_may_be_json_text(tmp_path):
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    row = json.dumps({"messages": CHAT, "tools": json.dumps(tools)})
+    assert read(tmp_path, "chats.jsonl", row) == [{"messages": CHAT, "tools": tools}]

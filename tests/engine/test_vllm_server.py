@@ -17,7 +17,9 @@ from quantship.recipe.model import Recipe
 from quantship.recipe.vllm import VllmOrigin
 from quantship.source.checkpoint import obtain
 from quantship.source.source import resolve_source
+from quantship.store.step import StoredFile
 from quantship.toolchains.vllm import Vllm
+from quantship.variant.modelopt.export import Export
 from tests.support.files import checkpoint_files, write_files
 
 pytestmark = pytest.mark.slow
@@ -160,6 +162,19 @@ def test_it_gets_the_profile_a_loopback_port_and_none_of_the_sources_code(script
     assert flags[:3] == list(profile.args)
     assert flags[-4:-2] == ["--host", "127.0.0.1"]
     assert (env["VLLM_X"], env["HF_HUB_OFFLINE"], env.get("HF_TOKEN")) == ("1", "1", None)
+
+
+def test_an_exports_code_is_there_only_where_the_recipe_allows_it(scripted, store, tmp_path):
+    server = scripted(Profile(args=("--trust-remote-code",)))
+    with server.in_use():
+        measure(store, server)
+    folder = tmp_path / "model"
+    export = Export("m", "NVFP4", folder, {path.name: StoredFile(path, 0, "") for path in folder.iterdir()})
+    for allow_code in (False, True):
+        served = VllmServer(server.vllm, export, Recipe(source={"allow_code": allow_code}), server.profile, None)
+        with served.launch(launch.Address("127.0.0.1", 8000, "name"), tmp_path, None) as started:
+            view = Path(started.command[4])
+            assert ((view / "own.py").exists(), "auto_map" in (view / "config.json").read_text()) == (allow_code,) * 2
 
 
 def test_an_edited_file_of_the_profile_is_measured_again(scripted, store, tmp_path):

@@ -1,6 +1,7 @@
 """Where a source may lie, and how it may be named."""
 
 import hashlib
+import json
 
 import pytest
 from huggingface_hub import constants, snapshot_download
@@ -14,7 +15,8 @@ from quantship.source.address import Address, parse_address
 from quantship.source.checkpoint import obtain
 from quantship.source.source import resolve_source
 from quantship.source.tensors import read_shapes
-from tests.support.files import checkpoint_files, write_files
+from quantship.source.tidy import tidy
+from tests.support.files import checkpoint_files, safetensors, write_files
 
 WORD = st.from_regex(r"[a-z0-9][a-z0-9_-]{0,6}", fullmatch=True)
 HASHES = {name: hashlib.sha256(data).hexdigest() for name, data in checkpoint_files().items()}
@@ -108,6 +110,38 @@ def test_without_a_network_an_earlier_download_is_used_and_else_it_says_so(hub, 
     for other in ("org/other", "org/own@v2"):
         with pytest.raises(UnreachableError, match="no whole copy"):
             resolve(other)
+
+
+def test_without_a_network_only_the_revision_that_is_asked_for_is_used(hub, store, monkeypatch):
+    monkeypatch.setenv("QUANTSHIP_HOME", str(store.home))
+    old, new = (hub.push("org/own", checkpoint_files(step=step)) for step in (1, 2))
+    for name in ("org/own@main", f"org/own@{old}"):
+        obtain(store, resolve(name))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    commits = [resolve(f"org/own{end}").location.commit for end in ("", "@main", f"@{old[:8]}")]
+    assert commits == [new, new, old]
+
+
+def test_an_index_from_an_earlier_save_is_passed_over_and_a_missing_one_is_written(store, tmp_path):
+    index = "model.safetensors.index.json"
+    stale = {index: b'{"weight_map": {"w": "model-1-of-2.safetensors"}}'}
+    assert list(resolve(write_files(tmp_path / "whole", checkpoint_files() | stale)).files) == sorted(HASHES)
+    shards = {f"model-{n}-of-2.safetensors": safetensors({f"w{n}": [4]}) for n in (1, 2)}
+    (write_files(tmp_path / "parts", checkpoint_files() | shards) / "model.safetensors").unlink()
+    checkpoint = tidy(store, obtain(store, resolve(tmp_path / "parts")))
+    assert json.loads(checkpoint.path(index).read_text())["weight_map"] == dict(zip(("w1", "w2"), shards, strict=True))
+    assert (index in checkpoint.as_given.sha256, (tmp_path / "parts" / index).exists()) == (False, False)
+
+
+@pytest.mark.parametrize("code", [{"own.py": b""}, {"tokenizer_config.json": b'{"auto_map": {"A": "x/y--own.T"}}'}])
+def test_code_is_allowed_only_of_the_sources_that_the_recipe_names(hub, code):
+    settings = SourceSettings(allow_code=True, code_from="Org/*")
+    for repo, files in {"org/m": code, "other/plain": {}, "other/draft": code}.items():
+        hub.push(repo, checkpoint_files() | files)
+    assert code.keys() <= resolve_source("org/m", settings).files.keys()
+    assert resolve_source("other/plain", settings).name == "plain"
+    with pytest.raises(InputError, match="other/draft has Python of its own"):
+        resolve_source("other/draft", settings)
 
 
 def test_headers_are_read_from_a_server_that_takes_no_ranges(hub):

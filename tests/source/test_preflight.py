@@ -13,7 +13,10 @@ from quantship.errors import InputError
 from quantship.plan.request import make_request
 from quantship.plan.room import require_disk
 from quantship.plan.sizes import make_plan
+from quantship.recipe.model import SourceSettings
 from quantship.source.pickles import read_pickled
+from quantship.source.preflight import require_whole_files
+from quantship.source.source import resolve_source
 from tests.support.files import checkpoint_files, write_files
 
 WEIGHTS = checkpoint_files()["model.safetensors"]
@@ -90,6 +93,15 @@ def test_a_missing_shard_hides_no_other_problem_and_invents_none(source_with):
     shards = {"model.safetensors": None, "model-1-of-2.safetensors": WEIGHTS, "tokenizer.json": None}
     with pytest.raises(InputError, match=r"There are 2 problems.\n.*lacks model-2.*\n.*no tokenizer"):
         make_request(source_with(shards | config(num_hidden_layers=2)))
+
+
+def test_a_draft_needs_whole_weights_and_no_tokenizer(source_with):
+    def draft(changes):
+        return require_whole_files(resolve_source(source_with(changes), SourceSettings()))
+
+    assert draft({"tokenizer.json": None}).weights == ("model.safetensors",)
+    with pytest.raises(InputError, match="LFS pointers"):
+        draft({"model.safetensors": POINTER})
 
 
 def test_placeholders_and_empty_layers_are_no_problem(source_with):

@@ -18,6 +18,7 @@ from quantship.process import tool_environment
 from quantship.source.checkpoint import obtain
 from quantship.source.tensors import read_entries
 from tests.support.files import safetensors
+from tests.support.zoo_small import write_small_model
 
 pytestmark = pytest.mark.real
 STATIC = {"calibration": {"tokens": 1024}, "evaluation": {"positions": 511}, "gate": {"depth": "static"}}
@@ -80,6 +81,25 @@ def test_llama_cpp_says_what_it_would_refuse(llama, store, laguna, name, keys, w
     assert is_worth_asking(llama, request.source) == (name == "config.json")
     with pytest.raises(InputError, match=words):
         make_plan(request, ask=partial(ask_llama_cpp, store, llama))
+
+
+def test_a_key_that_the_converter_needs_is_named(llama, store, laguna):
+    edit(laguna / "config.json", lambda config: {key: config[key] for key in config.keys() - {"num_hidden_layers"}})
+    with pytest.raises(InputError, match=r"config.json lacks .*'num_hidden_layers'"):
+        make_plan(make_request(str(laguna), quants=["Q4_0"]), ask=partial(ask_llama_cpp, store, llama))
+
+
+def test_a_vision_tower_is_tried_as_well(llama, store, laguna):
+    edit(laguna / "config.json", lambda config: config | {"vision_config": {"hidden_size": 8}})
+    with pytest.raises(InputError, match=r"vision part of the architecture.*\n.*gguf.projector"):
+        make_plan(make_request(str(laguna), quants=["Q4_0"]), ask=partial(ask_llama_cpp, store, llama))
+
+
+def test_a_ggufs_pre_tokenizer_must_be_known(llama, store, tmp_path):
+    path = write_small_model(tmp_path / "m.gguf")
+    path.write_bytes(path.read_bytes().replace(b"smollm", b"novels"))
+    with pytest.raises(InputError, match=r"does not know the pre-tokenizer novels of m\.gguf"):
+        make_plan(make_request(str(path), quants=["Q4_0"]), ask=partial(ask_llama_cpp, store, llama))
 
 
 def test_a_tokenizer_that_is_only_code_needs_the_recipes_word(llama, store, laguna):

@@ -89,7 +89,10 @@ def test_a_failing_hub_is_not_the_users_fault(hub):
         ({"config.json": None}, "has no config.json"),
         ({"config.json": b"{"}, "is not valid JSON"),
         ({"model.safetensors": None}, "holds no weights"),
-        ({"model.safetensors.index.json": b'{"weight_map": {"a": "../x.safetensors"}}'}, "lacks ../x.safetensors"),
+        (
+            {"model.safetensors": None, "model.safetensors.index.json": b'{"weight_map": {"a": "../x.safetensors"}}'},
+            "lacks ../x.safetensors",
+        ),
     ],
 )
 def test_an_incomplete_folder_is_bad_input(tmp_path, changes, message):

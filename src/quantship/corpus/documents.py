@@ -106,9 +106,16 @@ def _to_document(row: Any, column: str | None, where: str) -> Document | None:
     if not isinstance(value, list):
         raise InputError(f"{where}: {present[0]} is neither text nor a list of messages.", "Correct it.")
     document: Document = {"messages": [_to_message(message, where) for message in value]}
-    if isinstance(row.get("tools"), list) and row["tools"]:
-        document["tools"] = row["tools"]
+    if tools := _tools_of(row.get("tools"), where):
+        document["tools"] = tools
     return document
+
+
+def _tools_of(value: Any, where: str) -> list[Any]:
+    """Data sets keep them as JSON text, since a column has one schema."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = parse_json_object(f'{{"tools": {value}}}', f"{where}: tools")["tools"]
+    return value if isinstance(value, list) else [value] if isinstance(value, dict) and value else []
 
 
 def _to_message(message: Any, where: str) -> dict[str, Any]:

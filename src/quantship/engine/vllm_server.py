@@ -20,7 +20,8 @@ from quantship.process import LOOPBACK
 from quantship.profile.profile import Profile
 from quantship.recipe.model import Recipe
 from quantship.source.checkpoint import Checkpoint
-from quantship.source.staging import staged
+from quantship.source.selection import is_code
+from quantship.source.staging import staged, staged_files
 from quantship.target.catalog import CPU, target_of
 from quantship.target.lock import exclusive
 from quantship.target.machine import this_machine
@@ -122,10 +123,14 @@ class VllmServer(OwnedServer):
         with ExitStack() as stack:
 
             def view_of(weights: Export | Checkpoint) -> Path:
-                """The source and a draft are staged, so that their code is not there to be run."""
-                if isinstance(weights, Export):
+                """Code that the recipe does not allow is not there to be run, whatever the flags say."""
+                if not isinstance(weights, Export):
+                    return stack.enter_context(staged(weights, scratch, allow_code)).folder
+                if allow_code or not any(is_code(path.name) for path in weights.folder.rglob("*")):
                     return weights.folder
-                return stack.enter_context(staged(weights, scratch, allow_code)).folder
+                names = [name for name in weights.files if not is_code(name)]
+                view = staged_files(weights.model, weights.folder.joinpath, names, scratch, allow_code)
+                return stack.enter_context(view).folder
 
             folder, draft = view_of(self.weights), view_of(self.draft) if self.draft else None
             key = "" if needs else os.environ.get(_API_KEY, "")

@@ -1,8 +1,8 @@
 """manifest.json. It can be published, so it holds no local path and no user's text."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator
 
 from quantship.benchmark.speed import Speed
 from quantship.files import sha256_json
@@ -40,8 +40,17 @@ class FileEntry(Frozen):
         return path
 
 
+def _without_folders(name: str) -> str:
+    if "/" in name or name in (".", ".."):
+        raise ValueError("it names files, and would lead out of their folder")
+    return name
+
+
+FileName = Annotated[str, AfterValidator(_without_folders)]
+
+
 class SourceEntry(Frozen):
-    name: str
+    name: FileName
     repo: str | None
     commit: str | None
     folder: str = Field(default="", exclude_if=lambda folder: not folder)
@@ -125,7 +134,7 @@ class KnownIssue(Frozen):
 class VariantEntry(Frozen):
     """`engine`, `speed` and `transcripts` are the first run's; `fidelity` and `limits`, the first that has them."""
 
-    name: str
+    name: FileName
     verdict: Verdict
     status: Literal["passed", "rejected", "error", "not built"]
     """Why a verdict is `fail`: the gate said so, a tool failed, or something that it needs did."""

@@ -1,13 +1,14 @@
 """Asks the llama.cpp in use what it would make of a source. It gets the tokenizer and the headers, and no weights."""
 
 import re
+import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from quantship import progress
-from quantship.errors import InputError, ToolError, raise_together
-from quantship.files import sha256_json
+from quantship.errors import InputError, ToolError, UnsupportedError, raise_together
+from quantship.files import BLOCK_BYTES, sha256_json
 from quantship.fit import stand_ins
 from quantship.fit.predict import predict_quant
 from quantship.process import Job
@@ -19,7 +20,7 @@ from quantship.source.tensors import Entry
 from quantship.store.hashes import hash_user_files
 from quantship.store.step import Step
 from quantship.store.store import Store
-from quantship.text_files import without_a_mark
+from quantship.text_files import TEXT_SUFFIXES, require_size, without_a_mark
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.toolchains.llama_cpp_source import CONVERTER
 from quantship.tuning.menu import data_bytes
@@ -62,6 +63,8 @@ def ask_llama_cpp(
         return _ask_of_a_gguf(store, llama, source, recipe, names)
     try:
         path = _header(store, llama, source, entries, recipe.source.allow_code)
+        if source.has_vision and recipe.gguf.projector and not _is_packed(source):
+            _header(store, llama, source, entries, recipe.source.allow_code, projector=True)
     except ToolError as error:  # a converter may look at the values, which the stand-ins lack
         last = error.output.rpartition("\n")[2]
         progress.note(
@@ -76,10 +79,21 @@ def ask_llama_cpp(
 
 def _ask_of_a_gguf(store: Store, llama: LlamaCpp, source: Source, recipe: Recipe, names: Collection[str]) -> Sizes:
     with tempfile.TemporaryDirectory() as scratch:
-        copy_headers(source.open, source.weight_sizes, Path(scratch))
+        _require_a_known_pre_tokenizer(llama, copy_headers(source.open, source.weight_sizes, Path(scratch)), source)
         paths = [Path(scratch, name) for name in source.weights]
         predict_quant(store, llama, source.name, paths, BASELINE, recipe.gguf)  # refuses an unknown architecture
         return _sizes(store, llama, source.name, paths, recipe, names)
+
+
+def _require_a_known_pre_tokenizer(llama: LlamaCpp, gguf: Gguf, source: Source) -> None:
+    """No tool reads a vocabulary without the weights, so the name is looked for in llama.cpp's sources."""
+    name, known = gguf.text("tokenizer.ggml.pre"), llama.tree.folder / "src" / "llama-vocab.cpp"
+    is_used = name and gguf.text("tokenizer.ggml.model") == "gpt2"
+    if is_used and known.is_file() and f'"{name}"'.encode() not in known.read_bytes():
+        raise UnsupportedError(
+            f"This llama.cpp does not know the pre-tokenizer {str(name)[:100]} of {source.file}.",
+            "Name the llama.cpp that converted it in the recipe's llama_cpp section.",
+        )
 
 
 def _sizes(
@@ -102,7 +116,15 @@ def _is_packed(source: Source) -> bool:
     return bool(is_fp4) or "hf_quant_config.json" in source.files
 
 
-def _header(store: Store, llama: LlamaCpp, source: Source, entries: Mapping[str, Entry], allow_code: bool) -> Path:
+def _header(
+    store: Store,
+    llama: LlamaCpp,
+    source: Source,
+    entries: Mapping[str, Entry],
+    allow_code: bool,
+    *,
+    projector: bool = False,
+) -> Path:
     large = {*source.weights, *source.export_only}
     names = [name for name in source.files if name not in large and not name.endswith(".index.json")]
 
@@ -110,19 +132,19 @@ def _header(store: Store, llama: LlamaCpp, source: Source, entries: Mapping[str,
         with tempfile.TemporaryDirectory() as scratch:
             stand_ins.write_weights(weights := Path(scratch, "files", "model.safetensors"), entries)
             for name in names:
-                with source.open(name) as file:
-                    weights.parent.joinpath(name).parent.mkdir(parents=True, exist_ok=True)
-                    weights.parent.joinpath(name).write_bytes(without_a_mark(file.read(), name))
+                _copy_without_a_mark(source, name, weights.parent / name)
             with staged_files(
                 source.name, weights.parent.joinpath, [*names, weights.name], Path(scratch), allow_code
             ) as view:
                 options = ["--outtype", "bf16", "--outfile", _HEADER, *(["--vocab-only"] if _is_packed(source) else [])]
+                options += ["--mmproj"] if projector else []
                 arguments = ["--with-vocabulary", llama.tree.folder / CONVERTER, view.folder, *options]
                 try:
                     llama.run_script(job, "convert_header.py", arguments, view.env)
                 except ToolError as error:
-                    raise_if_unsupported(error, withholds_code=view.withholds_code)
+                    raise_if_unsupported(error, projector=projector, withholds_code=view.withholds_code)
                     raise
+        next(job.folder.glob("*.gguf")).rename(job.folder / _HEADER)
 
     place = source.location
     hashes = (
@@ -131,7 +153,19 @@ def _header(store: Store, llama: LlamaCpp, source: Source, entries: Mapping[str,
         else [place.files[name].checksum for name in names]
     )
     inputs = {"source": sha256_json([names, hashes, entries]), **converter_inputs(llama, source.name, allow_code)}
-    return store.run(Step("predict", source.name, "conversion", inputs), run).files[_HEADER].path
+    step = Step("predict", source.name, "projector" if projector else "conversion", inputs)
+    return store.run(step, run).files[_HEADER].path
+
+
+def _copy_without_a_mark(source: Source, name: str, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with source.open(name) as file:
+        if name.endswith(TEXT_SUFFIXES):
+            require_size(f"{name} of {source.origin}", source.files[name])
+            path.write_bytes(without_a_mark(file.read(), name))
+        else:
+            with path.open("wb") as copy:
+                shutil.copyfileobj(file, copy, BLOCK_BYTES)
 
 
 def _absent_mtp_layers(gguf: Gguf, source: Source) -> Iterator[InputError]:

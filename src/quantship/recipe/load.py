@@ -1,7 +1,7 @@
 """Reads a recipe, and reports each mistake with its file and line."""
 
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
+from yaml.constructor import SafeConstructor
 
 from quantship.errors import InputError, did_you_mean
 from quantship.locations import CONFIGS
@@ -66,12 +67,15 @@ def read_document(name_or_file: str) -> Document:
     return document
 
 
-def read_yaml(path: Path) -> Document:
+def read_yaml(path: Path, text_keys: Collection[str] = ()) -> Document:
+    """What stands under one of `text_keys` stays as it is written: YAML would read 10:30 as 630, and 3.10 as 3.1."""
     text = read_text(path, MOST_YAML_BYTES)
     try:
         require_modest(text)
-        lines = _key_lines(yaml.compose(text, yaml.SafeLoader), path)
-        data = yaml.safe_load(text)
+        root = yaml.compose(text, yaml.SafeLoader)
+        lines = _key_lines(root, path)
+        _keep_as_text(root, text_keys)
+        data = SafeConstructor().construct_document(root) if root else None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
@@ -119,6 +123,17 @@ def _key_lines(node: yaml.Node | None, path: Path, above: KeyPath = ()) -> dict[
             here = (*above, str(position))
             lines |= {here: item.start_mark.line + 1} | _key_lines(item, path, here)
     return lines
+
+
+def _keep_as_text(node: yaml.Node | None, keys: Collection[str], *, is_text: bool = False) -> None:
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            _keep_as_text(value, keys, is_text=str(key.value) in keys)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _keep_as_text(item, keys, is_text=is_text)
+    elif node and is_text and node.tag.endswith((":int", ":float", ":timestamp")):
+        node.tag = yaml.SafeLoader.DEFAULT_SCALAR_TAG
 
 
 def _unserved_variants(recipe: Recipe, document: Document) -> Iterator[Problem]:

@@ -18,11 +18,13 @@ from quantship.frozen import Frozen
 from quantship.recipe.benchmark import BenchmarkSettings
 from quantship.recipe.fields import (
     LocalPath,
+    NameOrPath,
     Packages,
     Private,
     Strings,
     TargetNames,
     VariantNames,
+    as_list,
     beside_the_recipe,
     lower,
     switch_word,
@@ -42,6 +44,8 @@ DATASET_PREFIX = "hf://datasets/"
 class SourceSettings(Frozen):
     allow_code: bool = False
     """Lets the converter and the tokenizer run the checkpoint's own Python files."""
+    code_from: Annotated[tuple[NameOrPath, ...], BeforeValidator(as_list)] = ()
+    """Patterns that narrow allow_code to some repos and folders. Any other source or draft that has code is refused."""
     extra_files: Strings = ()
     """Patterns of further files that the converter needs."""
 

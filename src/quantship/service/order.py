@@ -101,7 +101,8 @@ class Order(Frozen):
             update |= {"previous": earlier[0].parent.parent} if isinstance(recipe.gate.previous, Path) else {}
         recipe = recipe.model_copy(update={"gate": recipe.gate.model_copy(update=update)})
         place = self.repo or str(receive(store, shared, self.model, "checkpoint", self.checkpoint).folder / self.file)
-        source = replace(resolve_source(place, recipe.source), name=self.model)
+        # The coordinator has judged whose code it is, and a folder has another path here.
+        source = replace(resolve_source(place, recipe.source.model_copy(update={"code_from": ()})), name=self.model)
         return Wish(source, recipe, self.variants), earlier
 
 

@@ -26,8 +26,10 @@ class SourceCard(Frozen):
 def read_card(checkpoint: Checkpoint) -> SourceCard:
     if checkpoint.source.is_gguf:
         return SourceCard(**checkpoint.source.config[CARD])
-    names = matching(checkpoint.sha256, ["readme.md"])
-    return parse_card(checkpoint.path(names[0]).read_text("utf-8-sig", "replace")) if names else SourceCard()
+    if not (names := matching(checkpoint.sha256, ["readme.md"])):
+        return SourceCard()
+    with checkpoint.path(names[0]).open(encoding="utf-8-sig", errors="replace") as file:
+        return parse_card(file.read(MOST_YAML_BYTES))
 
 
 def parse_card(text: str) -> SourceCard:

@@ -21,24 +21,29 @@ _SHA256_LENGTH = 64
 class _Download(Frozen):
     version: Literal[1] = 1
     commit: str
+    revision: str
     folder: str
     """Within the home."""
     files: dict[str, HubFile]
 
 
 def remember_download(home: Path, repo: HubRepo, names: Iterable[str], folder: Path) -> None:
-    files = {name: repo.files[name] for name in names}
-    record = _Download(commit=repo.commit, folder=folder.relative_to(home).as_posix(), files=files)
-    write_atomically(_records(home, repo.id, repo.folder) / f"{repo.commit}.json", record.model_dump_json())
+    files, revision = {name: repo.files[name] for name in names}, repo.revision or repo.commit
+    record = _Download(commit=repo.commit, revision=revision, folder=folder.relative_to(home).as_posix(), files=files)
+    write_atomically(
+        _records(home, repo.id, repo.folder) / f"{sha256_json([repo.commit, revision])[:16]}.json",
+        record.model_dump_json(),
+    )
 
 
 def copies_of(home: Path, address: Address) -> Iterator[HubRepo]:
-    """Ours first, and of those the last used. Only the client's cache knows the names of branches."""
+    """Ours first, and of those the last used."""
     records = _records(home, address.repo, address.folder).glob("*.json")
     for path in sorted(records, key=lambda path: -path.stat().st_mtime_ns):
         with suppress(ValidationError):
             record = _Download.model_validate_json(path.read_bytes())
-            if record.commit.startswith(address.revision or "") and (home / record.folder).is_dir():
+            wanted = address.revision or constants.DEFAULT_REVISION
+            if (record.revision == wanted or record.commit.startswith(wanted)) and (home / record.folder).is_dir():
                 yield HubRepo(address.repo, "model", record.commit, record.files, address.folder, home / record.folder)
     cached = Path(constants.HF_HUB_CACHE, f"models--{address.repo.replace('/', '--')}")
     if snapshot := snapshot_in(cached, address.revision):

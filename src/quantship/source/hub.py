@@ -5,7 +5,7 @@ import hashlib
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, Literal
 import httpx2
 from huggingface_hub import HfApi, RepoFile, get_session, hf_hub_url
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.constants import DEFAULT_REVISION
 from tqdm import tqdm
 
 from quantship.errors import InputError, QuantshipError, ServiceError, UnknownRepoError, UnreachableError, did_you_mean
@@ -47,6 +48,8 @@ class HubRepo:
     """The one in which the names of `files` start."""
     copy: Path | None = None
     """Holds the files, where the Hub cannot be reached."""
+    revision: str | None = field(default=None, compare=False)
+    """By which the Hub was asked for the commit."""
 
     def within(self, folder: str) -> "HubRepo":
         start = f"{folder}/" if folder else ""
@@ -144,7 +147,7 @@ def open_repo(repo_id: str, revision: str | None, repo_type: RepoType = "model")
                 "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a local path.",
             ) from error
         assert commit is not None
-        return list_repo(repo_id, commit, repo_type)
+        return replace(list_repo(repo_id, commit, repo_type), revision=revision or DEFAULT_REVISION)
 
 
 def list_repo(repo_id: str, commit: str, repo_type: RepoType = "model") -> HubRepo:

@@ -20,14 +20,7 @@ def inspect_source(source: Source, problems: Problems, *, is_whole: bool = True)
     """Notes every problem that it finds. The entries are None where they cannot be read."""
     if source.is_gguf:  # whose header has passed already
         return read_entries(source)
-    entries = None
-    large = source.files if source.is_local else (*source.weights, *matching(source.files, VOCABULARIES))
-    if pointers := [name for name in large if _is_pointer(source, name)]:
-        cause = f"{source.origin} has Git LFS pointers in the place of {some_of(pointers)}."
-        problems.add(InputError(cause, "Fetch the files themselves, with `git lfs pull` or `hf download`."))
-    if not set(pointers) & set(source.weights):
-        with problems.noted():
-            entries = read_entries(source)
+    pointers, entries = _read_headers(source, problems)
     if not matching(source.files, VOCABULARIES):
         cause = f"{source.origin} has no tokenizer: no tokenizer.json, tokenizer.model or vocab.json."
         problems.add(InputError(cause, "Save the tokenizer beside the weights, or copy the base model's."))
@@ -42,6 +35,26 @@ def inspect_source(source: Source, problems: Problems, *, is_whole: bool = True)
     problems.add(*(_too_many_tokens(source, tokens, rows) if rows else ()))
     problems.add(*(_absent_layers(source, list(shapes)) if is_whole else ()))
     return entries if is_whole else None
+
+
+def require_whole_files(draft: Source) -> Source:
+    """No more is asked of a draft, which may have neither a tokenizer nor an embedding of its own."""
+    _read_headers(draft, problems := Problems())
+    problems.raise_any()
+    return draft
+
+
+def _read_headers(source: Source, problems: Problems) -> tuple[list[str], dict[str, Entry] | None]:
+    """With the files that are only pointers."""
+    entries = None
+    large = source.files if source.is_local else (*source.weights, *matching(source.files, VOCABULARIES))
+    if pointers := [name for name in large if _is_pointer(source, name)]:
+        cause = f"{source.origin} has Git LFS pointers in the place of {some_of(pointers)}."
+        problems.add(InputError(cause, "Fetch the files themselves, with `git lfs pull` or `hf download`."))
+    if not set(pointers) & set(source.weights):
+        with problems.noted():
+            entries = read_entries(source)
+    return pointers, entries
 
 
 def _is_pointer(source: Source, name: str) -> bool:

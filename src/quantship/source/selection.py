@@ -65,16 +65,18 @@ def weight_files(
 ) -> tuple[list[str], str | None]:
     """The weights in one format with their index, and what is missing of them."""
     for index, pattern in _WEIGHT_LAYOUTS:
+        whole = index.removesuffix(".index.json")
         if index in names:
             weight_map = read_json(index).get("weight_map")
             if not isinstance(weight_map, dict) or not weight_map:
                 raise InputError(f"{index} of {origin} has no weight_map.", "Save the checkpoint again.")
             shards = sorted(set(map(str, weight_map.values())))
             present, missing = ([shard for shard in shards if (shard in names) == side] for side in (True, False))
+            if not present and whole in names:  # the index is left from an earlier save
+                return [whole], None
             return [index, *present], f"{some_of(missing)}, which {index} names" if missing else None
         if found := matching(names, [pattern]):
             # A lone file is the whole model; its neighbours (model.fp16.safetensors) are copies.
-            whole = index.removesuffix(".index.json")
             return ([whole], None) if whole in found else (found, _missing_by_number(found))
     return [], None
 

@@ -15,7 +15,15 @@ from quantship.source.address import GGUF, Address, parse_address
 from quantship.source.copies import cached_name, copies_of, snapshot_in
 from quantship.source.gguf import read_config
 from quantship.source.hub import HubRepo, open_repo
-from quantship.source.selection import LICENCE_PATTERNS, matching, mtp_files, some_of, support_files, weight_files
+from quantship.source.selection import (
+    LICENCE_PATTERNS,
+    is_code,
+    matching,
+    mtp_files,
+    some_of,
+    support_files,
+    weight_files,
+)
 from quantship.text_files import decode, parse_json_object, require_size
 from quantship.variant.gguf.found import model_of, part_names
 
@@ -193,11 +201,25 @@ def _select(whole: Source, settings: SourceSettings) -> Source:
     needed = {file: sizes[file] for file in sorted({*common, *export_only})}
     shards = tuple(file for file in weights if not file.endswith(".json"))
     source = replace(whole, files=needed, weights=shards, config=config, export_only=export_only)
+    if settings.allow_code and settings.code_from:
+        _require_trust(source, settings.code_from)
     if missing:
         error = MissingShardsError(f"{whole.origin} lacks {missing}.", "Finish the upload or the copy, and run again.")
         error.source = source
         raise error
     return source
+
+
+def _require_trust(source: Source, patterns: tuple[str, ...]) -> None:
+    if matching([source.origin], [os.path.normpath(pattern) for pattern in patterns]):
+        return
+    # A config can name the code of another repo.
+    naming = (name for name in matching(source.files, [f"*{CONFIG}"]) if source.read_json(name).get("auto_map"))
+    if code := [*filter(is_code, source.files), *naming]:
+        raise InputError(
+            f"{source.origin} has Python of its own, by {some_of(code)}, and source.code_from does not name it.",
+            "Read its code, and add it there; or give a recipe without source.allow_code.",
+        )
 
 
 def _no_checkpoint(whole: Source) -> InputError:

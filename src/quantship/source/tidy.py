@@ -1,5 +1,6 @@
-"""Gives the tools a checkpoint in the one form that all of them read: safetensors, and UTF-8 without a mark."""
+"""Gives the tools a checkpoint in the one form that all of them read: indexed safetensors, and unmarked UTF-8."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from quantship.store.step import Step
 from quantship.store.store import Store
 from quantship.text_files import has_a_mark, read_text
 
-_WEIGHTS = "model.safetensors"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SLAB_BYTES = 1 << 25
 
 
@@ -25,7 +26,9 @@ def tidy(store: Store, given: Checkpoint) -> Checkpoint:
     marked = [name for name in given.sha256 if _has_a_mark(given, name)]
     pickles = [name for name in given.sha256 if name.startswith("pytorch_model") or name in source.weights]
     pickles = pickles if source.is_pickled else []
-    if not marked and not pickles:
+    lacks_an_index = not pickles and not source.is_gguf and not {_WEIGHTS, _INDEX} & source.files.keys()
+    shards = source.weights if lacks_an_index else ()
+    if not marked and not pickles and not shards:
         return given
 
     def run(job: Job) -> None:
@@ -34,8 +37,10 @@ def tidy(store: Store, given: Checkpoint) -> Checkpoint:
             (job.folder / name).write_bytes(read_text(given.path(name)).encode())
         if pickles:
             _write_safetensors(given, job)
+        if shards:
+            _write_index(given, job)
 
-    inputs = {"source": sha256_json({name: given.sha256[name] for name in ("config.json", *marked, *pickles)})}
+    inputs = {"source": sha256_json({name: given.sha256[name] for name in ("config.json", *marked, *pickles, *shards)})}
     new = store.run(Step("tidy", source.name, "", {**inputs, "method": 1}), run).files
     sizes = {name: size for name, size in source.files.items() if name not in pickles}
     sizes = dict(sorted((sizes | {name: file.size_bytes for name, file in new.items()}).items()))
@@ -51,6 +56,16 @@ def tidy(store: Store, given: Checkpoint) -> Checkpoint:
 def _has_a_mark(checkpoint: Checkpoint, name: str) -> bool:
     with checkpoint.path(name).open("rb") as file:
         return has_a_mark(name, file.read(3))
+
+
+def _write_index(given: Checkpoint, job: Job) -> None:
+    """transformers finds shards by nothing else."""
+    places, total = dict[str, str](), 0
+    for shard in given.source.weights:
+        entries = read_entries(replace(given.on_disk, weights=(shard,), config={})) or {}
+        places |= dict.fromkeys(entries, shard)
+        total += sum(entry.size_bytes for entry in entries.values())
+    (job.folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))
 
 
 def _write_safetensors(given: Checkpoint, job: Job) -> None:

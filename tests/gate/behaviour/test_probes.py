@@ -28,6 +28,11 @@ def test_own_probes_join_those_that_the_recipe_names(tmp_path):
     assert (probes["year"].expect, probes["year"].decisive, probes["sky"].decisive) == (("1969",), True, False)
 
 
+def test_an_answer_stays_as_it_is_written(tmp_path):
+    probes = with_file(tmp_path, "probes:\n  - {name: 1, ask: When, expect: [10:30, 3.10, 007, 2026-01-05]}")
+    assert probes["1"].expect == ("10:30", "3.10", "007", "2026-01-05")
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -20,7 +20,7 @@ def _as_texts(value: object) -> object:
     items = value if isinstance(value, list | tuple) else [] if value is None else [value]
     if any(isinstance(item, bool) for item in items):
         raise ValueError("YAML reads yes, no, on, off, true and false as truth values, so put the word in quotes")
-    return [str(item) if isinstance(item, int | float) else item for item in items]
+    return items
 
 
 Texts = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_texts)]
@@ -35,7 +35,7 @@ class Tool(Frozen):
 
 
 class Probe(Frozen):
-    name: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+    name: Annotated[str, Field(min_length=1)]
     ask: str | None = None
     """For a chat model."""
     lead: str | None = None
@@ -108,7 +108,7 @@ def chosen_probes(settings: GateSettings) -> list[Probe]:
 
 
 def _read(path: Path) -> tuple[Probe, ...]:
-    document = read_yaml(path)
+    document = read_yaml(path, text_keys=("name", "ask", "lead", "turns", "expect", "results"))
     if not isinstance(document.data, dict):
         raise InputError(f"{path} holds no probes.", "List them under a line `probes:`; docs/probes.md has examples.")
     try:

@@ -6,6 +6,9 @@ from quantship.errors import ToolError, UnsupportedError
 
 _A_FORK = "a llama.cpp that does in the recipe's llama_cpp section"
 _ALLOW_CODE = "Read its .py files, and set source.allow_code to true in the recipe."
+_ABSENT_KEY = re.compile(
+    r"""KeyError: "could not find any of: \[(.+)\]"$|hparams\[.*\n(?:[ ~^]+\n)?KeyError: ('\w+')$"""
+)
 
 
 def raise_if_unsupported(error: ToolError, *, projector: bool = False, withholds_code: bool = False) -> None:
@@ -40,6 +43,9 @@ def _refusal(output: str, projector: bool, withholds_code: bool) -> tuple[str, s
             "This llama.cpp does not know the pre-tokenizer of tokenizer.json, and would split text in another way.",
             f"Use the base model's tokenizer if this one was changed by accident, or name {_A_FORK}.",
         )
+    if match := _ABSENT_KEY.search(output):
+        cause = f"config.json lacks {match[1] or match[2]}, which llama.cpp's converter needs."
+        return cause, "Copy the key from the base model's config."
     if match := re.search(r"Can not map tensor (.+)", last):
         next_step = f"If it is a value head or an adapter, take it out or merge it. Or else name {_A_FORK}."
         return f"This llama.cpp does not know the tensor {match[1]} of the source's weights.", next_step

@@ -12,6 +12,7 @@ from quantship.errors import BadArtifactError, InputError
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.selection import mtp_files
 from quantship.source.source import Source
+from quantship.text_files import require_size
 from quantship.variant.modelopt.architecture import is_moe
 from quantship.variant.modelopt.export import Export
 from quantship.variant.modelopt.names import is_embedding, is_output, is_tower
@@ -160,10 +161,13 @@ def _read_weights(export: Export) -> dict[str, Tensor]:
 
 def read_json(export: Export, name: str) -> dict[str, Any]:
     try:
+        require_size(name, (export.folder / name).stat().st_size)
         value = json.loads((export.folder / name).read_bytes())
+    except InputError as error:
+        raise BadArtifactError("file", error.cause) from error
     except OSError as error:
         raise BadArtifactError("file", f"{name} cannot be read: {error.strerror}.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BadArtifactError("file", f"{name} is not valid JSON.") from error
     if not isinstance(value, dict):
         raise BadArtifactError("file", f"{name} is not a JSON object.")

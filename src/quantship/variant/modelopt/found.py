@@ -1,6 +1,5 @@
 """Opens anyone's NVFP4 or FP8 folder. A damaged one opens too: judging it is the audit's work."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from quantship.recipe.model import SourceSettings
 from quantship.source.selection import LICENCE_PATTERNS, matching, mtp_files, support_files
 from quantship.store.hashes import hash_user_files
 from quantship.store.step import StoredFile
+from quantship.text_files import parse_json_object, read_text
 from quantship.variant.modelopt.contents import CONFIG, INDEX, QUANT_CONFIG, SCHEMES, SHARD
 from quantship.variant.modelopt.export import Export
 from quantship.variant.modelopt.tensors import read_tensors
@@ -56,9 +56,8 @@ def _engine_files(folder: Path, present: set[str]) -> list[str]:
 
 
 def _read(path: Path) -> Mapping[str, Any] | None:
-    with suppress(OSError, ValueError):
-        if isinstance(value := json.loads(path.read_bytes()), dict):
-            return value
+    with suppress(InputError):
+        return parse_json_object(read_text(path), path.name)
     return None
 
 

@@ -72,7 +72,7 @@ def read_tensors(paths: Iterable[Path]) -> dict[str, Tensor]:
             found = _read_header(path)
         except OSError as error:
             raise BadArtifactError("file", f"{path.name} cannot be read: {error.strerror}.") from error
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             reason = error if type(error) is ValueError else "its header is damaged"
             raise BadArtifactError("file", f"{path.name} is not a whole safetensors file: {reason}.") from error
         if repeated := sorted(found.keys() & tensors.keys()):
