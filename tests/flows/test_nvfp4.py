@@ -1,6 +1,7 @@
 """NVFP4 of SmolLM2-135M-Instruct through the real ModelOpt, gated and served without a GPU."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -87,8 +88,8 @@ def test_speculation_is_gated_and_its_draft_is_pinned(speculative):
         doubts = [
             f["message"] for f in runs[name]["findings"] if f["check"] == "speculation" and f["severity"] != "info"
         ]
-        # Whether the answer about Paris parts at "Île" depends on the processor.
-        assert [doubt for doubt in doubts if "a character of several tokens" not in doubt] == []
+        # Where the answers part depends on the processor's rounding.
+        assert [doubt for doubt in doubts if not re.search("a character of several|rounding bridges", doubt)] == []
         assert runs[name]["speed"]["decode_tokens_per_s"] > 0
         assert [point["streams"] for point in runs[name]["speed"]["sweep"]] == [1, 2]
     assert runs["small"]["draft"]["commit"] == speculative.document["source"]["commit"]

@@ -89,7 +89,9 @@ def test_a_deep_verification_fails_what_the_gate_now_rejects(published, session)
 
 @pytest.mark.parametrize("route", ["upload", "commit"])
 def test_a_sigkill_in_mid_publication_leaves_nothing_partial_and_a_rerun_finishes_it(published, session, route):
-    hub, env, _ = published
+    hub, env, first = published
+    if route == "upload":  # the Hub asks only for what it lacks
+        del hub.blobs[first.variants["Q4_K_M"]["files"][0]["sha256"]]
     hub.owners.add(owner := f"killed-{route}")
     repo, options = GGUF.replace("acme", owner), ("--quant", "Q4_K_M", "--publish", owner)
     hub.faults[route].append(LAND_AND_STALL)

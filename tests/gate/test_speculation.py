@@ -4,7 +4,7 @@ from quantship.gate.speculation import Choice, Greedy, GreedyAnswer, judge_specu
 
 STEPS = [
     {"The": -0.1, "A": -3.0},
-    {" cat": -1.0, " dog": -1.1, " cow": -4.0, " cattle": -1.2},
+    {" cat": -1.0, " dog": -1.1, " cow": -4.0, " cattle": -1.2, " hen": -1.9, " owl": -2.1},
     {" sat": -0.1, " ran": -3.0, "": -5.0},
     {" down": -0.7, "": -0.8},
 ]
@@ -26,11 +26,16 @@ def test_an_answer_may_part_at_a_near_tie(text):
     assert severities(text) == ["info"]
 
 
+def test_a_gap_that_rounding_seldom_bridges_leaves_the_question_open():
+    assert severities("The hen sat down") == ["warning"]
+
+
 @pytest.mark.parametrize(
     "text",
     [
         "A cat sat down",
         "The cow sat down",
+        "The owl sat down",
         "The fox sat down",
         "The cat ran",
         "The cat",

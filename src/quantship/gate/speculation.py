@@ -16,8 +16,9 @@ from quantship.process import Job
 from quantship.recipe.gate import GateSettings
 from quantship.store.store import Store
 
-# Checking several tokens at once takes other kernels, whose rounding moves a log probability by about this much.
-NEAR_TIE = 0.25
+# Checking several tokens at once takes other kernels. Their rounding moves the gap between two tokens by the first
+# at one place in ten, and has never been seen to reach the second: tests/benchmarks/batch_rounding.py.
+NEAR_TIE, _MOST_ROUNDING = 0.25, 1.0
 _CANDIDATES = 5
 _VERSE = "The miller ground the wheat, the baker baked the bread, and the children carried it home."
 # Gives a drafter that only looks back something to propose.
@@ -97,6 +98,11 @@ def judge_speculation(speculative: Greedy, plain: Greedy, needs_no_model: bool) 
         )
         yield Finding(check="speculation", severity="warning", message=message)
     pairs = [(expected, found) for expected, found in pairs if expected.probe not in hidden]
+    close = [(expected, found) for expected, found in pairs if _is_near_tie(expected, found.text, _MOST_ROUNDING)]
+    if doubtful := [expected.probe for expected, found in close if not _is_near_tie(expected, found.text)]:
+        message = f"The greedy answers to {', '.join(doubtful)} part at a gap that rounding bridges only now and then."
+        yield Finding(check="speculation", severity="warning", message=message)
+    pairs = [(expected, found) for expected, found in pairs if expected.probe not in doubtful]
     if faults := [(expected, found) for expected, found in pairs if not _is_near_tie(expected, found.text)]:
         expected, found = faults[0]
         same = _shared_length(expected.text, found.text)
@@ -121,7 +127,7 @@ def _is_plain_and_greedy(probe: Probe) -> bool:
     return bool(probe.ask and probe.lead) and not (probe.temperature or probe.image or probe.expect or probe.max_tokens)
 
 
-def _is_near_tie(expected: GreedyAnswer, found: str) -> bool:
+def _is_near_tie(expected: GreedyAnswer, found: str, gap: float = NEAR_TIE) -> bool:
     """Whether `found` leaves the expected answer for a token that was all but as likely."""
     same = _shared_length(expected.text, found)
     start = 0
@@ -132,7 +138,7 @@ def _is_near_tie(expected: GreedyAnswer, found: str) -> bool:
             best, rest = max(choice.candidates.values()), found[start:]
             for token, log_p in choice.candidates.items():
                 is_taken = bool(token) and rest.startswith(token) if rest else _STOP_TOKEN.fullmatch(token)
-                if token != choice.token and best - log_p <= NEAR_TIE and is_taken:
+                if token != choice.token and best - log_p <= gap and is_taken:
                     return True
         start = end
     return False
