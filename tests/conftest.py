@@ -72,6 +72,8 @@ def hub(request, monkeypatch):
     if request.node.get_closest_marker("real"):
         yield None
         return
+    # Nor does it see the toolchain that an earlier test has linked.
+    monkeypatch.setattr("quantship.plan.request.pinned_is_built", lambda: False)
     with stand_in_hub(monkeypatch) as server:
         yield server
 

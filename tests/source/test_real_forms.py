@@ -83,6 +83,12 @@ def test_llama_cpp_says_what_it_would_refuse(llama, store, laguna, name, keys, w
         make_plan(request, ask=partial(ask_llama_cpp, store, llama))
 
 
+def test_a_toolchain_that_is_built_adds_its_word_to_the_other_problems(llama, laguna):
+    edit(laguna / "config.json", lambda config: config | {"architectures": ["NovelForCausalLM"]})
+    with pytest.raises(InputError, match=r"2 problems.\n.*absent.txt.*\n.*architecture NovelForCausalLM"):
+        make_request(str(laguna), quants=["Q4_0"], calibration="absent.txt")
+
+
 def test_a_key_that_the_converter_needs_is_named(llama, store, laguna):
     edit(laguna / "config.json", lambda config: {key: config[key] for key in config.keys() - {"num_hidden_layers"}})
     with pytest.raises(InputError, match=r"config.json lacks .*'num_hidden_layers'"):

@@ -1,6 +1,7 @@
 """One small Llama, saved in each of the ways that must not change what is made of it."""
 
 import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ from huggingface_hub import hf_hub_download
 
 from quantship.source.tensors import Entry, safetensors_header
 from quantship.variant.gguf.artifact import read_gguf
-from quantship.variant.gguf.quantize import split
 from tests.support.files import write_files
 from tests.support.releases import SMOLLM, Session
 
@@ -84,13 +84,13 @@ def test_the_type_the_configs_version_and_the_templates_place_change_nothing(pre
     assert (bf16.digest, corpus.calibration.inputs) == (clean_bf16.digest, clean_corpus.calibration.inputs)
 
 
-def test_the_parts_of_its_gguf_give_the_same_tensors_and_texts(llama, store, clean):
+def test_the_parts_of_its_gguf_give_the_same_tensors_and_texts(llama, store, clean, tmp_path):
     def data(file):
         return file.path.read_bytes()[next(iter(read_gguf(file).tensors.values())).offset :]
 
-    parts = split(store, llama, clean[0], above_gb=0.003)
-    assert len(parts.files) > 1
-    _, bf16, corpus = Session(store.home).prepare(llama, parts.path)
+    command = [llama.tool("llama-gguf-split"), "--split-max-tensors", "5", clean[0].path, tmp_path / "m-BF16"]
+    subprocess.run(command, check=True, capture_output=True)
+    _, bf16, corpus = Session(store.home).prepare(llama, tmp_path / "m-BF16-00001-of-00003.gguf")
     assert (bf16.model, data(bf16)) == ("m", data(clean[0]))
     assert [corpus.calibration.inputs, corpus.evaluation.inputs] == [
         clean[1].calibration.inputs,
