@@ -86,7 +86,8 @@ def test_the_type_the_configs_version_and_the_templates_place_change_nothing(pre
 
 def test_the_parts_of_its_gguf_give_the_same_tensors_and_texts(llama, store, clean, tmp_path):
     def data(file):
-        return file.path.read_bytes()[next(iter(read_gguf(file).tensors.values())).offset :]
+        whole = file.path.read_bytes()
+        return {name: whole[each.offset :][: each.size_bytes] for name, each in read_gguf(file).tensors.items()}
 
     command = [llama.tool("llama-gguf-split"), "--split-max-tensors", "5", clean[0].path, tmp_path / "m-BF16"]
     subprocess.run(command, check=True, capture_output=True)
