@@ -53,8 +53,12 @@ def as_source(folder):
         "rope_theta": known["rope_freq_base"],
         "block_configs": [
             {
-                "attention": {"n_heads_in_group": heads // kv if kv else None, "replace_with_linear": False},
-                "ffn": {"ffn_mult": 1.5 * size / width if size else None},
+                "attention": {
+                    "n_heads_in_group": heads // kv if kv else None,
+                    "no_op": not kv,
+                    "replace_with_linear": False,
+                },
+                "ffn": {"ffn_mult": 1.5 * size / width if size else None, "no_op": not size},
             }
             for kv, size in layers
         ],
