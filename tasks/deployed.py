@@ -14,7 +14,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Completed, Failed
 
 from quantship import progress
-from quantship.errors import InputError, ServiceError
+from quantship.errors import InputError, QuantshipError, ServiceError
 from quantship.service.ending import Ending, ending_of
 from quantship.service.notices import of_a_schedule
 from quantship.source.hub import limit_silence
@@ -58,20 +58,20 @@ def final_state(ending: Ending, message: str) -> State[Any]:
 
 
 def failed_state(error: Exception) -> State[Any]:
-    ours = _as_an_outage(error) or as_ours(error)
+    ours = _as_ours(error)
     return final_state(ending_of(ours), str(ours))
 
 
 def failed_schedule(schedule: str, error: Exception) -> State[Any]:
     """Nobody waits for a scheduled run, so its failure is announced."""
-    state = failed_state(error)
-    announce([of_a_schedule(schedule, str(state.message).partition(": ")[2])])
-    return state
+    ours = _as_ours(error)
+    announce([of_a_schedule(schedule, str(ours))])
+    return failed_state(ours)
 
 
-def _as_an_outage(error: Exception) -> ServiceError | None:
+def _as_ours(error: Exception) -> QuantshipError:
     """Prefect's client has given up its own tries, and a later run may fare better."""
     is_the_servers = isinstance(error, httpx.HTTPStatusError) and error.response.is_server_error
     if not is_the_servers and not isinstance(error, httpx.TransportError):
-        return None
+        return as_ours(error)
     return ServiceError("Prefect's server failed to answer.", "Check it, and run again.", str(error)[:500])

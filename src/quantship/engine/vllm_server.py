@@ -128,8 +128,7 @@ class VllmServer(OwnedServer):
                     return stack.enter_context(staged(weights, scratch, allow_code)).folder
                 if allow_code or not any(is_code(path.name) for path in weights.folder.rglob("*")):
                     return weights.folder
-                names = [name for name in weights.files if not is_code(name)]
-                view = staged_files(weights.model, weights.folder.joinpath, names, scratch, allow_code)
+                view = staged_files(weights.model, weights.folder.joinpath, weights.files, scratch, allow_code)
                 return stack.enter_context(view).folder
 
             folder, draft = view_of(self.weights), view_of(self.draft) if self.draft else None

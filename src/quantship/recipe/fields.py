@@ -106,7 +106,7 @@ LocalPath = Annotated[Path, AfterValidator(beside_the_recipe), Private]
 Strings = Annotated[tuple[Annotated[str, Private], ...], BeforeValidator(as_list)]
 NameOrPath = Annotated[str, AfterValidator(_local_if_dotted), Private]
 """One that starts with . or ~ is a path, from the recipe's folder."""
-Packages = Annotated[tuple[NameOrPath, ...], BeforeValidator(as_list)]
+NamesOrPaths = Annotated[tuple[NameOrPath, ...], BeforeValidator(as_list)]
 Names = Annotated[tuple[str, ...], BeforeValidator(split_names)]
 VariantNames = Annotated[tuple[str, ...], BeforeValidator(split_variants)]
 TargetName = Annotated[str, AfterValidator(_known_target)]

@@ -18,13 +18,11 @@ from quantship.frozen import Frozen
 from quantship.recipe.benchmark import BenchmarkSettings
 from quantship.recipe.fields import (
     LocalPath,
-    NameOrPath,
-    Packages,
+    NamesOrPaths,
     Private,
     Strings,
     TargetNames,
     VariantNames,
-    as_list,
     beside_the_recipe,
     lower,
     switch_word,
@@ -44,7 +42,7 @@ DATASET_PREFIX = "hf://datasets/"
 class SourceSettings(Frozen):
     allow_code: bool = False
     """Lets the converter and the tokenizer run the checkpoint's own Python files."""
-    code_from: Annotated[tuple[NameOrPath, ...], BeforeValidator(as_list)] = ()
+    code_from: NamesOrPaths = ()
     """Patterns that narrow allow_code to some repos and folders. Any other source or draft that has code is refused."""
     extra_files: Strings = ()
     """Patterns of further files that the converter needs."""
@@ -102,7 +100,7 @@ class LlamaCppSettings(Frozen):
     revision: str | None = None
     """A branch, a tag or a commit of `git`."""
     cmake_args: Strings = ()
-    packages: Packages = ()
+    packages: NamesOrPaths = ()
     """pip requirements installed over the lock, for a converter that needs other versions."""
     threads: PositiveInt | None = None
     gpu_layers: NonNegativeInt | None = None

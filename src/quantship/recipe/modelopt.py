@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
 from quantship.frozen import Frozen
-from quantship.recipe.fields import Packages, as_list, upper
+from quantship.recipe.fields import NamesOrPaths, as_list, upper
 
 Preset = Literal["all", "mlp", "experts", "mamba-moe-conservative", "mamba-moe-aggressive"]
 Method = Literal["max", "mse", "four-over-six", "local-hessian", "awq-clip"]
@@ -32,7 +32,7 @@ class ModelOptSettings(Frozen):
     """How far calibration goes on, past calibration.tokens, while an expert has seen no token."""
     allow_unreached_experts: bool = False
     """Makes experts that saw no token a warning instead of a rejection."""
-    packages: Packages = ()
+    packages: NamesOrPaths = ()
     """pip requirements installed over the lock, for a model that needs other versions."""
 
     @field_validator("kv_cache", mode="before")

@@ -8,6 +8,7 @@ from typing import Any
 from quantship.errors import InputError
 from quantship.recipe.model import SourceSettings
 
+INDEX = "model.safetensors.index.json"
 LICENCE_PATTERNS = ("licen[cs]e*", "notice*", "use_policy*")
 VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*", "*vocab*.txt")
 _SHARD = re.compile(r"(.*-)(\d+)-of-(\d{1,5})(\.\w+)")
@@ -32,7 +33,7 @@ _SUPPORT_PATTERNS = (
 )
 # In the converter's order of preference.
 _WEIGHT_LAYOUTS = (
-    ("model.safetensors.index.json", "model*.safetensors"),
+    (INDEX, "model*.safetensors"),
     ("pytorch_model.bin.index.json", "pytorch_model*.bin"),
 )
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantship.source.checkpoint import Checkpoint
+from quantship.source.selection import is_code
 from quantship.text_files import parse_json_object, read_text
 
 _CONFIGS_THAT_NAME_CODE = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
@@ -37,7 +38,7 @@ def staged_files(
         # The folder's name ends up in the GGUF's metadata.
         folder = Path(scratch, "source", model)
         withheld = []
-        for name in names:
+        for name in (name for name in names if allow_code or not is_code(name)):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if name in _CONFIGS_THAT_NAME_CODE:
                 withheld += [name] if _write_config(path_of(name), folder / name, allow_code) else []

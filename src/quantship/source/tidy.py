@@ -11,12 +11,13 @@ from quantship.files import sha256_json
 from quantship.process import Job
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.pickles import ITEM_BYTES, View, read_pickled
+from quantship.source.selection import INDEX
 from quantship.source.tensors import entry_of, read_entries, safetensors_header
 from quantship.store.step import Step
 from quantship.store.store import Store
 from quantship.text_files import has_a_mark, read_text
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
 _SLAB_BYTES = 1 << 25
 
 
@@ -26,7 +27,7 @@ def tidy(store: Store, given: Checkpoint) -> Checkpoint:
     marked = [name for name in given.sha256 if _has_a_mark(given, name)]
     pickles = [name for name in given.sha256 if name.startswith("pytorch_model") or name in source.weights]
     pickles = pickles if source.is_pickled else []
-    lacks_an_index = not pickles and not source.is_gguf and not {_WEIGHTS, _INDEX} & source.files.keys()
+    lacks_an_index = not pickles and not source.is_gguf and not {_WEIGHTS, INDEX} & source.files.keys()
     shards = source.weights if lacks_an_index else ()
     if not marked and not pickles and not shards:
         return given
@@ -65,7 +66,7 @@ def _write_index(given: Checkpoint, job: Job) -> None:
         entries = read_entries(replace(given.on_disk, weights=(shard,), config={})) or {}
         places |= dict.fromkeys(entries, shard)
         total += sum(entry.size_bytes for entry in entries.values())
-    (job.folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))
+    (job.folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))
 
 
 def _write_safetensors(given: Checkpoint, job: Job) -> None:

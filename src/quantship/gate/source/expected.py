@@ -1,7 +1,7 @@
 """What transformers makes of a checkpoint's tokenizer, chat template and configs. No weights are read."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pydantic import Field
@@ -12,7 +12,6 @@ from quantship.frozen import Frozen
 from quantship.gate.source.samples import MARKERS, WORDS, samples
 from quantship.process import Job
 from quantship.source.checkpoint import Checkpoint
-from quantship.source.selection import is_code
 from quantship.source.staging import staged_files
 from quantship.source.template import refusing_an_endless_template
 from quantship.store.step import Step
@@ -87,7 +86,7 @@ def describe_folder(
     }
 
     def run(job: Job) -> None:
-        with staged_files(model, path_of, _readable(hashes, allow_code), job.folder, allow_code) as view:
+        with staged_files(model, path_of, hashes, job.folder, allow_code) as view:
             path = view.folder.parent / "request.json"
             path.write_text(json.dumps(request))
             with refusing_an_endless_template(model):
@@ -102,7 +101,3 @@ def describe_folder(
     }
     output = store.run(Step("describe", model, variant, inputs, one_core), run)
     return Expected.model_validate_json(output.files[_RESULT].path.read_bytes())
-
-
-def _readable(names: Collection[str], allow_code: bool) -> list[str]:
-    return [name for name in names if allow_code or not is_code(name)]

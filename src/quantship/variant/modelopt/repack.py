@@ -2,7 +2,6 @@
 
 from quantship.errors import ToolError, UnsupportedError
 from quantship.process import Job
-from quantship.source.selection import is_code
 from quantship.source.staging import staged_files
 from quantship.store.step import Step
 from quantship.store.store import Store
@@ -25,8 +24,7 @@ def repack(store: Store, llama: LlamaCpp, export: Export, allow_code: bool) -> A
     _require_repackable(read_headers(export), llama)
 
     def run(job: Job) -> None:
-        names = [file for file in export.files if allow_code or not is_code(file)]
-        with staged_files(export.model, export.folder.joinpath, names, job.folder, allow_code) as view:
+        with staged_files(export.model, export.folder.joinpath, export.files, job.folder, allow_code) as view:
             try:
                 run_converter(job, llama, view, name)
             except ToolError as error:
