@@ -39,6 +39,7 @@ def test_one_pasted_address_stands_for_a_list(tmp_path):
         ("watch:\n  - {repo: org/m, folder: runs}", "line 2: .*one of repo, organisation and folder"),
         ("watch: [org/m, org/m]", "org/m is in it twice"),
         ("watch: [./a/checkpoints, ./b/checkpoints]", "checkpoints would be the name of two"),
+        ("watch: [{folder: a/m, publish: x}, {folder: b/m, publish: y}]", "m would be the name of two"),
         ("{defaults: {publish: acme}, watch: [a/m, ./runs/M]}", "acme/m would be the name of two"),
         ("watch:\n  - {repo: m}", "owner/name"),
         ("watch:\n  - {folder: runs, keep: 0}", "keep"),

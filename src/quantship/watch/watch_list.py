@@ -26,6 +26,7 @@ from quantship.recipe.publish import hub_name, is_hub_name
 from quantship.source.address import parse_address
 
 WATCH_LIST_NAME = "watch.yaml"
+_ONE_NAME = "would be the name of two entries' releases; give one a `name`"
 Owner = Annotated[str, hub_name("a user or an organisation", 1)]
 
 
@@ -107,10 +108,8 @@ class WatchList(Frozen):
         own = [entry for entry in self.watch if not entry.organisation]
         for names, fault in (
             ([entry.key for entry in own], "is in it twice"),
-            (
-                [self._release_name(entry).lower() for entry in own],
-                "would be the name of two entries' releases; give one a `name`",
-            ),
+            ([entry.model.lower() for entry in own], _ONE_NAME),
+            ([self._release_name(entry).lower() for entry in own], _ONE_NAME),
         ):
             if twice := [name for name, count in Counter(names).items() if count > 1]:
                 raise ValueError(f"{twice[0]} {fault}")
