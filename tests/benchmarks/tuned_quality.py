@@ -11,8 +11,12 @@ import statistics
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from pydoc_data.topics import topics
+
+import psutil
 
 from quantship.locations import home_folder
 from quantship.recipe.model import LlamaCppSettings
@@ -38,6 +42,22 @@ def decode_ratio(llama, tuned, stock):
     return max(rates[::2]) / max(rates[1::2])
 
 
+def private_bytes():
+    """Of all the tools that run, without the files that they map."""
+    with suppress(psutil.Error):
+        sizes = [child.memory_info() for child in psutil.Process().children(recursive=True)]
+        return sum(size.rss - size.shared for size in sizes)
+    return 0
+
+
+def tune_and_watch(tuner, variant):
+    with ThreadPoolExecutor(1) as pool:
+        tuned, peak = pool.submit(tune, tuner, variant), 0
+        while wait([tuned], 0.2).not_done:
+            peak = max(peak, private_bytes())
+    return tuned.result(), peak
+
+
 def main(options, folder):
     llama, store = ensure_llama_cpp(LlamaCppSettings()), Store(home_folder())
     tuner, sizes = (
@@ -58,9 +78,9 @@ def main(options, folder):
         return float(re.search(r"Mean +KLD: +([\d.]+)", output)[1])
 
     ratios = []
-    print("| Type | MB, stock | MB, tuned | WikiText | Python's reference | Canary | Decode | Seconds |", flush=True)
+    print("| Type | MB, stock | MB, tuned | WikiText | Python's reference | Canary | Decode | Seconds | Peak, GiB |")
     for name in options.types:
-        began, tuned = time.monotonic(), tune(tuner, f"tuned:{name}")
+        began, (tuned, peak) = time.monotonic(), tune_and_watch(tuner, f"tuned:{name}")
         seconds, stock, record = time.monotonic() - began, tuner.stock(name), tuned.record
         pairs = [(kld(tuned.file, logits), kld(stock, logits)) for logits in references]
         ratios += [ours / theirs for ours, theirs in pairs]
@@ -71,6 +91,7 @@ def main(options, folder):
             f"{record.tuned.kld / record.stock.kld:.2f}",
             f"{decode_ratio(llama, tuned.file, stock):.2f}",
             f"{seconds:.0f}",
+            f"{peak / 2**30:.2f}",
         ]
         shares = ", ".join(f"{kind} {share:.0%}" for kind, share in read_contents(tuned.file).type_shares.items())
         print(f"| {' | '.join(cells)} | {shares}", flush=True)
