@@ -22,4 +22,4 @@ def tiny_checkpoints(folder: Path, modelopt) -> dict[str, Path]:
     environment = tool_environment({"PYTHONDONTWRITEBYTECODE": "1"})
     done = subprocess.run([modelopt.python, script, tokenizer, folder], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return {name: folder / f"tiny-{name}" for name in (*NAMES, "deep-laguna")}
+    return {name: folder / f"tiny-{name}" for name in (*NAMES, "deep-laguna", "neox")}

@@ -1,10 +1,13 @@
 """The library's tuning, on tiny random checkpoints."""
 
+import math
+
 import pytest
 
 from quantship.errors import InputError
 from quantship.fit.gguf import layout_of
 from quantship.gate.files import inspect_gguf
+from quantship.source.tensors import read_shapes
 from quantship.store.store import Store
 from quantship.tuning.catalog import bits_of
 from quantship.tuning.goal import goal_of
@@ -81,6 +84,14 @@ def test_mamba_layers_are_rounded_and_the_output_keeps_the_recipes_type(tuner_of
     tuned = tune(tuner, "tuned:7.5bpw")
     assert "blk.0.ssm_out.weight" in find_sensitivity(tuner).rounding.factors
     assert (read_gguf(tuned.file).tensors[OUTPUT].type_name, is_sound(tuner, tuned.file)) == ("Q8_0", True)
+
+
+def test_a_cloned_head_gets_its_own_estimate_and_masks_are_no_weights(tuner_of):
+    tuner = tuner_of("neox")
+    sensitivity, source = find_sensitivity(tuner), tuner.checkpoint.source
+    assert (sensitivity.notes, sensitivity.rounding.factors.keys()) == ((), tuner.menu.options.keys())
+    assert sum(map(math.prod, read_shapes(source).values())) == tuner.menu.weights
+    assert is_sound(tuner, tune(tuner, "tuned:Q4_K_M").file)
 
 
 def test_a_model_that_transformers_may_not_run_gets_the_layout_alone_and_says_so(tuner_of):

@@ -11,6 +11,7 @@ from quantship.variant.gguf.header import TENSOR_TYPES, Tensor
 Layout = Mapping[str, str]
 """The types of the tensors that llama-quantize takes, by their names."""
 FLOATS = ("BF16", "F16", "F32")
+_PER_LAYER_EMBEDDING = "per_layer_token_embd.weight"
 _ALIGNMENT = 32
 _QUANTIZER_KEYS_BYTES = 1024
 
@@ -73,7 +74,9 @@ class Menu:
         """An embedding is only looked up, and a token reads few of a layer's experts."""
         tensor, gguf = self.baseline.tensors[name], self.baseline
         share = float(name != EMBEDDING or OUTPUT not in gguf.tensors)
-        if name.endswith("_exps.weight"):
+        if name == _PER_LAYER_EMBEDDING:
+            share = 0
+        elif name.endswith("_exps.weight"):
             share = (gguf.integer(f"{gguf.architecture}.expert_used_count") or tensor.shape[-1]) / tensor.shape[-1]
         nearest = min(catalog().types, key=lambda known: (known != type_name, abs(bits_of(known) - bits_of(type_name))))
         return share * tensor.weights * catalog().types[nearest].decode

@@ -163,8 +163,34 @@ def deci():
     return config, shapes
 
 
+def neox():
+    """As Pythia's are saved, with masks. Its head is a copy of the embedding, and its config states another dtype."""
+    config = {
+        "architectures": ["GPTNeoXForCausalLM"],
+        "model_type": "gpt_neox",
+        "num_hidden_layers": 2,
+        "intermediate_size": 4 * WIDTH,
+        "layer_norm_eps": 1e-5,
+        "rotary_pct": 0.5,
+        "torch_dtype": "float16",
+    }
+    matrices = {
+        "attention.query_key_value": (3 * WIDTH, WIDTH),
+        "attention.dense": (WIDTH, WIDTH),
+        "mlp.dense_h_to_4h": (4 * WIDTH, WIDTH),
+        "mlp.dense_4h_to_h": (WIDTH, 4 * WIDTH),
+    }
+    layer = {f"{name}.weight": shape for name, shape in matrices.items()}
+    layer |= norms("input_layernorm", "post_attention_layernorm")
+    shapes = under("gpt_neox.layers.0", layer) | under("gpt_neox.layers.1", layer) | norms("gpt_neox.final_layer_norm")
+    shapes |= {name.removesuffix("weight") + "bias": shape[:1] for name, shape in shapes.items()}
+    shapes |= {f"gpt_neox.layers.{index}.attention.bias": (1, 1, 1024, 1024) for index in range(2)}
+    return config, shapes | dict.fromkeys(("gpt_neox.embed_in.weight", "embed_out.weight"), (VOCABULARY, WIDTH))
+
+
 def stored(name, shape):
     """The type and the bytes of a tensor, seeded by its name."""
+    name = name.replace("embed_out", "gpt_neox.embed_in")
     values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32) / np.float32(10)
     if name.endswith("e_score_correction_bias"):
         return "F32", (5 + values / np.float32(10)).tobytes()  # nearer to each other than BF16 can tell
@@ -197,7 +223,7 @@ def write_tensors(path, shapes):
 
 if __name__ == "__main__":
     tokenizer, parent = map(Path, sys.argv[1:])
-    for name, model in {"nemotron-h": nemotron_h, "laguna": laguna, "deci": deci}.items():
+    for name, model in {"nemotron-h": nemotron_h, "laguna": laguna, "deci": deci, "neox": neox}.items():
         write(parent / f"tiny-{name}", tokenizer, *model())
     # Has a layer 10 beside its layer 1, and its MTP head in a file of its own. It is too small for the tokenizer.
     deep = parent / "tiny-deep-laguna"

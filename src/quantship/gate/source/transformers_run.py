@@ -81,6 +81,8 @@ def _explained(result: Mapping[str, Any], checkpoint: Checkpoint, allow_code: bo
     packages = f"{'llama_cpp' if isinstance(toolchain, LlamaCpp) else 'modelopt'}.packages"
     if result["kind"] == "architecture" and checkpoint.source.config.get("auto_map") and not allow_code:
         return "It runs in transformers only with its own code. Read that code, and set source.allow_code."
+    if result["kind"] == "method":
+        return f"It cannot be worked on layer by layer ({result['refusal']})."
     if result["kind"] == "package":
         return f"transformers lacks a package or a kernel for it ({result['refusal']}). Add that to {packages}."
     return f"transformers cannot run it ({result['refusal']}). Name a transformers that can in {packages}."

@@ -4,6 +4,7 @@ A converter renames, splits, joins and reorders, each in its own way. Rows that 
 table for any architecture.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 Tensor = Any
 SLAB_WEIGHTS = 1 << 23
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_LEAST_SHARE_FOUND = 0.5  # a converter may pad the vocabulary
+_LEAST_SHARE_FOUND = 0.5  # a converter may pad the vocabulary, or join two matrices
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class Match:
 
 
 def find_matches(matrices: list[Matrix], weights: Mapping[str, Tensor]) -> Iterator[Match]:
-    """`weights` are [rows, width]."""
-    names = list(weights)
+    """`weights` are [rows, width]. Equal ones, as in a merge or a cloned head, are paired in the order of both."""
+    names, copies = list(weights), Counter[int]()
     prints = [_fingerprints(iter(rows.split(max(1, SLAB_WEIGHTS // rows.shape[1])))) for rows in weights.values()]
     owners = torch.cat([torch.full_like(each, number) for number, each in enumerate(prints)])
     everything, places = torch.cat(prints).sort(stable=True)
@@ -63,9 +64,12 @@ def find_matches(matrices: list[Matrix], weights: Mapping[str, Tensor]) -> Itera
         found = _positions(wanted.unique(), everything)
         if (found >= 0).any():
             owner = int(owners[places[found[found >= 0]]].mode().values)
+            twins, key = [n for n, each in enumerate(prints) if each.equal(prints[owner])], int(wanted.sum())
+            owner = twins[min(copies[key], len(twins) - 1)]
+            copies[key] += 1
             own, rows = prints[owner].sort(stable=True)
             found = _positions(wanted, own)
-            if (found >= 0).float().mean() > _LEAST_SHARE_FOUND and weights[names[owner]].shape[1] == matrix.width:
+            if (found >= 0).float().mean() >= _LEAST_SHARE_FOUND and weights[names[owner]].shape[1] == matrix.width:
                 yield Match(matrix, names[owner], torch.where(found >= 0, rows[found], -1))
 
 

@@ -67,7 +67,7 @@ def _upper_root(hessian: Tensor, order: Tensor, tokens: int) -> Tensor:
         lower, has_failed = torch.linalg.cholesky_ex(hessian)
         if not has_failed:
             return (size[:, None] * lower).flip(0, 1)
-    raise ValueError("a Hessian is not positive definite")
+    raise ArithmeticError("a Hessian is not positive definite")
 
 
 def _order(importance: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING:
-    from quantship.toolchains.scripts import torch_files
+    from quantship.toolchains.scripts import source_model, torch_files
 else:
+    import source_model
     import torch_files
 
 Tensor = Any
@@ -54,12 +55,14 @@ class Walk:
             vocabulary, depths = self._watch(self.chunks[0])[1], len(self.calls)
             for number in numbers:
                 self._put(0, number, self._embedded(self.chunks[number]))
+            unrounded = self._embedded(self.chunks[-1])  # what is put on disk has 16 bits
             for depth, call in enumerate(self.calls):
                 print(f"[{depth}/{4 * depths}]")
                 next_stage(True)
+                unrounded = call(unrounded)
                 for number in numbers:
                     self._put(depth + 1, number, call(self._get(depth, number)))
-            _require_alike(self._get(depths, numbers[-1]), expected)
+            _require_alike(unrounded, expected)
         next_stage(False)
         # A layer's input gives its place to the gradient there.
         positions = min(self.chunks.shape[1], max(1, _LOGITS_AT_ONCE // vocabulary))
@@ -87,7 +90,7 @@ class Walk:
 
         def note(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
             if any(call.layer is layer for call in self.calls):
-                raise ValueError("it runs a layer twice")
+                raise source_model.UnsuitedError("it runs a layer twice")
             results = len(result) if isinstance(result, tuple) else None
             others = {name: value for name, value in kwargs.items() if name != _HIDDEN}
             self.calls.append(_Call(layer, args[1:], others, results))
@@ -108,7 +111,7 @@ class Walk:
                 self._logits(tokens)
         except _Reached as reached:
             return reached.args[0]
-        raise ValueError("it runs no layer")
+        raise source_model.UnsuitedError("it runs no layer")
 
     def _probe(self, hidden: Tensor, signs: Tensor) -> Tensor:
         """A random gradient whose covariance at the logits is the Fisher information, diag(p) - pp'."""
@@ -150,4 +153,4 @@ class Walk:
 def _require_alike(by_layer: Tensor, whole: Tensor) -> None:
     distances = (by_layer - whole).norm(dim=-1) / whole.norm(dim=-1)
     if not distances.median() < _TOLERANCE:
-        raise ValueError("its layers pass more to each other than their output")
+        raise source_model.UnsuitedError("its layers pass more to each other than their output")

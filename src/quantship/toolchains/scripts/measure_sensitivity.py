@@ -42,6 +42,7 @@ def measure(checkpoint: Path, request: source_model.Request) -> dict[str, Any]:
     chunks = modelopt_calibration.read_chunks(checkpoint, request["text"], request["allow_code"])
     chunks = torch.tensor([chunk for chunk in chunks if len(chunk) == len(chunks[0])], device=device)
     matrices, weights = [gguf_rows.Matrix(**fields) for fields in request["matrices"]], dict(_matrices(model))
+    matrices.sort(key=_place_in_the_model)
     matches = list(gguf_rows.find_matches(matrices, {name: each.flatten(0, -2) for name, each in weights.items()}))
     if sum(match.matrix.rows * match.matrix.width for match in matches) < request["least_weights"]:
         return {"tensors": {}}
@@ -58,7 +59,10 @@ def measure(checkpoint: Path, request: source_model.Request) -> dict[str, Any]:
             if found := [products.curvatures[key] for key in keys if key in products.curvatures]:
                 for other in found[1:]:
                     found[0].join(other)
-                results[match.matrix.name] = _settle(match, found[0], chunks.numel())
+                try:
+                    results[match.matrix.name] = _settle(match, found[0], chunks.numel())
+                except ArithmeticError as error:  # its sensitivity is assumed, and the others keep theirs
+                    print(f"{match.matrix.name}: {error}")
 
     def next_stage(is_a_layer: bool) -> None:
         products.next_stage(is_a_layer)
@@ -74,6 +78,11 @@ def measure(checkpoint: Path, request: source_model.Request) -> dict[str, Any]:
     ends = {match.matrix.name: {curvature.PRODUCT} for match in matches if not _is_in_a_layer(match)}
     settle(ends | {EMBEDDING: {curvature.LOOKUP, *([curvature.PRODUCT] if is_tied else [])}})
     return {"tensors": results}
+
+
+def _place_in_the_model(matrix: gguf_rows.Matrix) -> tuple[bool, bool, int]:
+    layer = int(matrix.name.split(".")[1]) if matrix.name.startswith("blk.") else -1
+    return matrix.name != EMBEDDING, matrix.name == OUTPUT, layer
 
 
 def _is_in_a_layer(match: gguf_rows.Match) -> bool:
@@ -98,10 +107,12 @@ def _widen_the_rest(model: Any, products: curvature.Products, device: Any) -> No
 def _settle(match: gguf_rows.Match, sums: curvature.Curvature, tokens: int) -> dict[str, Any]:
     matrix, device = match.matrix, sums.shares.device
     if not sums.diagonals.isfinite().all():
-        raise ValueError(f"the gradients of {match.weight} are not finite")
+        raise ArithmeticError("its gradients are not finite")
     own = match.rows.to(device)
     experts = own // sums.shares.shape[1]
     shares = (sums.shares / sums.shares.sum(1, keepdim=True).clamp(min=1e-30)).flatten()[own] * (own >= 0)
+    if _is_in_a_layer(match):  # rows that the converter joined on are taken to matter as much as the others
+        shares /= (own >= 0).float().mean()
     sizes = torch.cat([slab.to(device).float().square().sum(1) for slab in matrix.slabs()])
     # Rows are drawn by their likely part in the damage, at even steps through its running sum.
     odds = (shares * sizes * sums.diagonals.sum(1)[experts]).double() + 1e-200

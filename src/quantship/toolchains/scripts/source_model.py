@@ -1,13 +1,16 @@
 """Loads a checkpoint in transformers, without accelerate, and runs a script's work on it."""
 
 import json
+import math
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import safetensors
 import torch
 import transformers
 
@@ -21,11 +24,16 @@ Request = dict[str, Any]
 # The rest of a device is for activations.
 SHARE_FOR_WEIGHTS = 0.7
 # Another run may have the memory, the GPU or the disk, so these are no result to keep.
-_SHORTAGES = ("memory", "CUDA error", "No space left", "quota exceeded")
+_SHORTAGES = ("memory", "CUDA error", "on the same device", "No space left", "quota exceeded")
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class UnknownArchitectureError(Exception):
     pass
+
+
+class UnsuitedError(Exception):
+    """transformers runs the model, but the script's method does not suit it."""
 
 
 def device() -> Any:
@@ -49,13 +57,23 @@ def load(checkpoint: Path, request: Request) -> Any:
     options = {} if is_foreign else {"experts_implementation": "eager"}
     model, report = model_class.from_pretrained(
         checkpoint,
-        dtype=torch.float32 if fits else "auto",
+        dtype=torch.float32 if fits else _stored_dtype(checkpoint),
         trust_remote_code=is_foreign and request["allow_code"],
         output_loading_info=True,
         **options,
     )
     require_all_weights(report)
     return model.eval()
+
+
+def _stored_dtype(checkpoint: Path) -> Any:
+    """The config may state another, and transformers would then copy every weight that it could have mapped."""
+    counts = Counter[str]()
+    for path in checkpoint.glob("*.safetensors"):
+        with safetensors.safe_open(path, "pt") as file:
+            for tensor in map(file.get_slice, file.keys()):
+                counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    return _FLOATS.get(max(counts, key=counts.__getitem__, default=""), "auto")
 
 
 def require_all_weights(report: dict[str, Any]) -> None:
@@ -136,7 +154,7 @@ def run(work: Callable[[Path, Request], dict[str, Any]]) -> None:
         if isinstance(error, MemoryError) or any(words in str(error) for words in _SHORTAGES):
             raise
         traceback.print_exc()
-        kinds = {UnknownArchitectureError: "architecture", ImportError: "package"}
+        kinds = {UnknownArchitectureError: "architecture", ImportError: "package", UnsuitedError: "method"}
         kind = next((name for known, name in kinds.items() if isinstance(error, known)), "other")
         result = {"refusal": quoting.quote_error(error, checkpoint.parent), "kind": kind}
     Path("result.json").write_text(json.dumps(result))
