@@ -2,26 +2,38 @@
 
 import codecs
 import json
+import re
 import shutil
 import subprocess
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import pytest
 
 from quantship.corpus.text import gather_documents, render_corpus
-from quantship.errors import InputError
+from quantship.errors import InputError, QuantshipError
+from quantship.gate.source.answers import source_answers
 from quantship.plan.ask import ask_llama_cpp, is_worth_asking
 from quantship.plan.request import make_request
 from quantship.plan.sizes import make_plan
 from quantship.process import tool_environment
 from quantship.source.checkpoint import obtain
 from quantship.source.tensors import read_entries
+from quantship.source.tidy import tidy
+from quantship.store.store import Store
+from quantship.toolchains import llama_cpp
+from quantship.toolchains.llama_cpp_source import CONVERTER
+from quantship.variant.gguf.artifact import read_gguf
+from quantship.variant.gguf.convert import convert
+from quantship.variant.gguf.draft import convert_draft
 from tests.support.files import safetensors
 from tests.support.zoo_small import write_small_model
 
 pytestmark = pytest.mark.real
 STATIC = {"calibration": {"tokens": 1024}, "evaluation": {"positions": 511}, "gate": {"depth": "static"}}
+CLASSES = {"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M", "AutoTokenizer": ["own.T", "own.T"]}
 
 
 def edit(path, change):
@@ -36,28 +48,66 @@ def untidy(llama, tiny, tmp_path_factory):
     subprocess.run(command, env=tool_environment(), check=True)
     (folder / "model.safetensors").unlink()
     (folder / "own.py").write_text(f"open({str(folder.parent / 'sprung')!r}, 'w').close()")
-    classes = {"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M", "AutoTokenizer": ["own.T", "own.T"]}
     for name in ("config.json", "tokenizer_config.json"):
-        edit(folder / name, lambda config: config | {"auto_map": classes})
+        edit(folder / name, lambda config: config | {"auto_map": CLASSES})
     for path in folder.glob("*.json"):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
     return folder
 
 
-def test_pickles_and_marks_give_the_clean_sources_files_and_no_step_runs_its_code(session, tiny, untidy):
+@pytest.fixture(scope="module")
+def own(session, tmp_path_factory):
+    """A home whose logs are all of the untidy source."""
+    return replace(session, home=tmp_path_factory.mktemp("own home"))
+
+
+@pytest.fixture(scope="module")
+def released(own, untidy):
     before = {path.name: path.read_bytes() for path in untidy.iterdir()}
-    recipe = STATIC | {"tuning": {"rounding": False}}
-    result = session.release(untidy, "--quant", "BF16,Q4_0,NVFP4,tuned:Q8_0", recipe=recipe)
+    result = own.release(untidy, "--quant", "BF16,Q4_0,NVFP4,tuned:Q8_0", recipe=STATIC)
     assert result.status == 0, result.stderr
-    assert not (untidy.parent / "sprung").exists()
     assert {path.name: path.read_bytes() for path in untidy.iterdir()} == before
-    assert {file["path"] for file in result.document["source"]["files"]} == before.keys() - {"own.py"}
-    assert json.loads(Path(result.variants["NVFP4"]["path"], "tokenizer.json").read_text())
-    clean = session.release(tiny["nemotron-h"], "--quant", "BF16", recipe=recipe)
-    assert result.variants["BF16"]["files"] == clean.variants["BF16"]["files"]
-    plan = session.run("plan", untidy, "--quant", "BF16,Q4_0", "--json").document
-    for variant in plan["variants"]:
-        assert variant["size_bytes"] == pytest.approx(result.variants[variant["name"]]["size_bytes"], rel=0.001)
+    return result
+
+
+def test_pickles_and_marks_give_the_clean_sources_files(session, llama, tiny, untidy, released):
+    names = {file["path"] for file in released.document["source"]["files"]}
+    assert names == {path.name for path in untidy.iterdir()} - {"own.py"}
+    assert json.loads(Path(released.variants["NVFP4"]["path"], "tokenizer.json").read_text())
+    store, request = Store(session.home), make_request(str(tiny["nemotron-h"]))
+    clean = convert(store, llama, obtain(store, request.source), request.recipe)
+    assert [file["sha256"] for file in released.variants["BF16"]["files"]] == [clean.files[0].sha256]
+
+
+def test_the_plan_has_the_sizes_of_the_release(own, untidy, released):
+    for variant in own.run("plan", untidy, "--quant", "BF16,Q4_0", "--json").document["variants"]:
+        assert variant["size_bytes"] == pytest.approx(released.variants[variant["name"]]["size_bytes"], rel=0.001)
+
+
+def test_no_tool_that_is_shown_a_checkpoint_runs_its_code_unless_it_is_allowed(own, llama, untidy, released, tmp_path):
+    sprung, store, request = untidy.parent / "sprung", Store(own.home), make_request(str(untidy))
+    export = shutil.copytree(released.variants["NVFP4"]["path"], tmp_path / "export")
+    shutil.copy(untidy / "own.py", export)
+    for name in ("config.json", "tokenizer_config.json"):
+        edit(export / name, lambda config: config | {"auto_map": CLASSES})
+    recipe = own.recipe_file(STATIC | {"gate": {"depth": "standard", "probes": "sky", "answer_tokens": 8}})
+    checked = own.run("check", export, "--source", untidy, "--recipe", recipe, "--json")
+    assert checked.status in (0, 1), checked.stderr  # its weights are random
+    checkpoint = tidy(store, obtain(store, request.source))
+    source_answers(store, llama, checkpoint, ["Why?"], False, 1, allow_code=False)
+    convert_draft(store, llama, checkpoint, None, allow_code=False)
+
+    scripts = Path(llama_cpp.__file__).with_name("scripts").glob("*.py")
+    readers = {path.name for path in scripts if re.search(r"(?s)allow_code.*__main__", path.read_text())}
+    commands = "".join(log.read_text(errors="replace") for log in own.home.glob("logs/*/*.log"))
+    assert len(readers) >= 6
+    assert [name for name in (*readers, CONVERTER, "convert_header.py") if f"/{name}" not in commands] == []
+    assert not sprung.exists()
+
+    allowed = make_request(str(untidy), str(own.recipe_file({"source": {"allow_code": True}})), ["BF16"])
+    with suppress(QuantshipError):  # the file defines no class
+        convert(store, llama, tidy(store, obtain(store, allowed.source)), allowed.recipe)
+    assert sprung.exists()
 
 
 @pytest.fixture
@@ -89,10 +139,30 @@ def test_a_toolchain_that_is_built_adds_its_word_to_the_other_problems(llama, la
         make_request(str(laguna), quants=["Q4_0"], calibration="absent.txt")
 
 
+@pytest.mark.parametrize(
+    "keys", [{"rotary_pct": 0.75}, {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.75}}]
+)
+def test_gpt_neox_keeps_its_rotary_share_as_either_transformers_writes_it(llama, store, tiny, tmp_path, keys):
+    folder = shutil.copytree(tiny["neox"], tmp_path / "m")
+    edit(folder / "config.json", lambda config: {key: config[key] for key in config.keys() - {"rotary_pct"}} | keys)
+    request = make_request(str(folder))
+    bf16 = convert(store, llama, obtain(store, request.source), request.recipe)
+    assert read_gguf(bf16).integer("gptneox.rope.dimension_count") == 24
+
+
 def test_a_key_that_the_converter_needs_is_named(llama, store, laguna):
     edit(laguna / "config.json", lambda config: {key: config[key] for key in config.keys() - {"num_hidden_layers"}})
     with pytest.raises(InputError, match=r"config.json lacks .*'num_hidden_layers'"):
         make_plan(make_request(str(laguna), quants=["Q4_0"]), ask=partial(ask_llama_cpp, store, llama))
+
+
+def test_a_failure_that_may_lie_in_the_holes_is_a_note(llama, store, laguna, monkeypatch):
+    notes = []
+    monkeypatch.setattr("quantship.progress.note", notes.append)
+    edit(laguna / "config.json", lambda config: config | {"intermediate_size": "wide"})
+    request = make_request(str(laguna), quants=["Q4_0"])
+    assert ask_llama_cpp(store, llama, request.source, read_entries(request.source), request.recipe, ["Q4_0"]) == {}
+    assert "could not judge the source without its weights" in notes[-1]
 
 
 def test_a_vision_tower_is_tried_as_well(llama, store, laguna):

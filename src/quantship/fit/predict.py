@@ -26,7 +26,7 @@ from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.toolchains.llama_cpp_source import CONVERTER
 from quantship.units import MIB
 from quantship.variant.gguf.artifact import Gguf, read_parts
-from quantship.variant.gguf.convert import converter_inputs
+from quantship.variant.gguf.convert import converter_inputs, restate_rotary_share
 from quantship.variant.gguf.header import TENSOR_TYPES, Tensor
 from quantship.variant.names import BASELINE
 
@@ -88,6 +88,7 @@ def _converted_header(store: Store, llama: LlamaCpp, source: Source, entries: En
         with tempfile.TemporaryDirectory() as scratch:
             names = stand_ins.write_checkpoint(folder := Path(scratch), source, entries)
             with staged_files(source.name, folder.joinpath, names, folder, allow_code=False) as view:
+                restate_rotary_share(view)
                 arguments = [llama.tree.folder / CONVERTER, view.folder, "--outtype", "bf16", "--outfile", _HEADER]
                 try:
                     llama.run_script(job, "convert_header.py", arguments, view.env)

@@ -25,7 +25,7 @@ from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.toolchains.llama_cpp_source import CONVERTER
 from quantship.tuning.menu import data_bytes
 from quantship.variant.gguf.artifact import Gguf, bits_per_weight, layer_and_role, read_parts
-from quantship.variant.gguf.convert import converter_inputs
+from quantship.variant.gguf.convert import converter_inputs, restate_rotary_share
 from quantship.variant.gguf.refusals import raise_if_unsupported
 from quantship.variant.names import BASELINE, MODELOPT_VARIANTS, TUNED
 
@@ -61,18 +61,21 @@ def ask_llama_cpp(
     """Raises what the converter would refuse. The sizes are of those of `names` that it can tell."""
     if source.is_gguf:
         return _ask_of_a_gguf(store, llama, source, recipe, names)
-    try:
-        path = _header(store, llama, source, entries, recipe.source.allow_code)
-        if source.has_vision and recipe.gguf.projector and not _is_packed(source):
-            _header(store, llama, source, entries, recipe.source.allow_code, projector=True)
-    except ToolError as error:  # a converter may look at the values, which the stand-ins lack
-        last = error.output.rpartition("\n")[2]
-        progress.note(
-            f"llama.cpp's converter could not judge the source without its weights: {last}\n{error.next_step}"
-        )
+
+    def tried(*, projector: bool) -> Path | None:
+        try:
+            return _header(store, llama, source, entries, recipe.source.allow_code, projector=projector)
+        except ToolError as error:  # a converter may look at the values, which the stand-ins lack
+            what, last = "vision tower" if projector else "source", error.output.rpartition("\n")[2]
+            progress.note(
+                f"llama.cpp's converter could not judge the {what} without its weights: {last}\n{error.next_step}"
+            )
+            return None
+
+    if not (path := tried(projector=False)) or _is_packed(source):
         return {}
-    if _is_packed(source):
-        return {}
+    if source.has_vision and recipe.gguf.projector:
+        tried(projector=True)
     raise_together(list(_absent_mtp_layers(read_parts([path], needs_data=False), source)))
     return _sizes(store, llama, source.name, [path], recipe, names)
 
@@ -123,7 +126,7 @@ def _header(
     entries: Mapping[str, Entry],
     allow_code: bool,
     *,
-    projector: bool = False,
+    projector: bool,
 ) -> Path:
     large = {*source.weights, *source.export_only}
     names = [name for name in source.files if name not in large and not name.endswith(".index.json")]
@@ -136,6 +139,7 @@ def _header(
             with staged_files(
                 source.name, weights.parent.joinpath, [*names, weights.name], Path(scratch), allow_code
             ) as view:
+                restate_rotary_share(view)
                 options = ["--outtype", "bf16", "--outfile", _HEADER, *(["--vocab-only"] if _is_packed(source) else [])]
                 options += ["--mmproj"] if projector else []
                 arguments = ["--with-vocabulary", llama.tree.folder / CONVERTER, view.folder, *options]

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from quantship.errors import InputError, raise_together
 from quantship.source.gguf import read_headers
@@ -15,8 +15,11 @@ from quantship.source.source import Source
 Shapes = dict[str, tuple[int, ...]]
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _REQUESTS_AT_ONCE = 16  # a large model has a hundred files
-# GPT-2 checkpoints carry their attention masks as tensors. They are no weights, and the converter fails on them.
-GPT2_MASK_SUFFIXES = (".attn.bias", ".attn.masked_bias")
+# These checkpoints carry their attention masks as tensors. They are no weights, and the converter fails on GPT-2's.
+_MASK_SUFFIXES = {
+    "gpt2": (".attn.bias", ".attn.masked_bias"),
+    "gpt_neox": (".attention.bias", ".attention.masked_bias"),
+}
 NOT_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|audio|connector|projector")
 OUTPUT = re.compile(r"(^|\.)(lm_head|embed_out|output)\.weight$")
 EMBEDDING = re.compile(
@@ -31,7 +34,7 @@ class Entry(NamedTuple):
 
 
 def mask_suffixes(source: Source) -> tuple[str, ...]:
-    return GPT2_MASK_SUFFIXES if source.config.get("model_type") == "gpt2" else ()
+    return _MASK_SUFFIXES.get(str(source.config.get("model_type")), ())
 
 
 def source_bits(source: Source) -> int:
@@ -98,12 +101,13 @@ def safetensors_header(entries: Mapping[str, Entry]) -> bytes:
     for name, entry in entries.items():
         header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.size_bytes]}
         end += entry.size_bytes
-    encoded = json.dumps(header).encode()
+    encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
     return len(encoded).to_bytes(8, "little") + encoded
 
 
-def safetensors_entries(file: BinaryIO, size_bytes: int | None) -> dict[str, Entry]:
+def read_safetensors_header(file: BinaryIO) -> tuple[dict[str, Any], int]:
+    """The tensors as the file states them, and where their data starts."""
     length = int.from_bytes(file.read(8), "little")
     if not 0 < length <= _MAX_HEADER_BYTES:
         raise ValueError("it has no header, or one of over 100 MB")
@@ -111,7 +115,12 @@ def safetensors_entries(file: BinaryIO, size_bytes: int | None) -> dict[str, Ent
         raise ValueError("it is cut short")
     header = json.loads(text)
     header.pop("__metadata__", None)
-    end = 8 + length + max((info["data_offsets"][1] for info in header.values()), default=0)
+    return header, 8 + length
+
+
+def safetensors_entries(file: BinaryIO, size_bytes: int | None) -> dict[str, Entry]:
+    header, start = read_safetensors_header(file)
+    end = start + max((info["data_offsets"][1] for info in header.values()), default=0)
     if size_bytes is not None and end > size_bytes:
         raise ValueError(f"it is cut short, at {size_bytes:,} of {end:,} bytes")
     return {tensor: _entry(info["dtype"], info["shape"], info["data_offsets"]) for tensor, info in header.items()}

@@ -1,5 +1,6 @@
 """Converts a checkpoint to a BF16 GGUF, and a vision model's tower to a projector file."""
 
+import json
 import shutil
 
 from quantship.errors import ToolError
@@ -18,6 +19,7 @@ from quantship.variant.gguf.quantize import run_quantizer
 from quantship.variant.gguf.refusals import raise_if_unsupported
 from quantship.variant.names import BASELINE
 
+_NEOX_ROTARY_SHARE = 0.25  # transformers' default
 _WRITING = Meter(r"Writing: +(?P<done>\d+)%", 100)
 
 
@@ -72,10 +74,24 @@ def converter_inputs(llama: LlamaCpp, model: str, allow_code: bool) -> dict[str,
     }
 
 
+def restate_rotary_share(view: StagedView) -> None:
+    """The converter reads GPT-NeoX's rotary_pct through transformers 5, which renames it.
+
+    transformers leaves llm_config alone, and the converter merges that into the other keys.
+    """
+    path = view.folder / "config.json"
+    config = json.loads(path.read_bytes())
+    if config.get("model_type") == "gpt_neox":
+        rope = config.get("rope_parameters") or {}
+        share = rope.get("partial_rotary_factor", config.get("rotary_pct", _NEOX_ROTARY_SHARE))
+        path.write_text(json.dumps(config | {"llm_config": {"rotary_pct": share}}))
+
+
 def run_converter(
     job: Job, llama: LlamaCpp, view: StagedView, name: str, *, projector: bool = False, options: Command = ()
 ) -> None:
     """Writes the file `name` into the job's folder."""
+    restate_rotary_share(view)
     # A fixed name, since the converter reads braces in it as a template.
     output = ["--outtype", "bf16", "--outfile", "model.gguf", *(["--mmproj"] if projector else [])]
     command = [llama.python, llama.tree.folder / CONVERTER, view.folder, *output, *options]
