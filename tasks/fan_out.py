@@ -7,6 +7,7 @@ from prefect import task
 from pydantic import TypeAdapter, ValidationError
 
 from quantship import progress
+from quantship.cleanup.collect import collect
 from quantship.errors import DamagedError, InputError, QuantshipError, UnsupportedError
 from quantship.manifest.outcome import Outcome
 from quantship.manifest.release import Release
@@ -23,7 +24,6 @@ from quantship.service.order import ORDER, Order
 from quantship.service.regate import Published
 from quantship.service.report import Measured, Report, report_name
 from quantship.service.shared import Shared
-from quantship.store.collect import collect
 from quantship.store.store import Store
 from quantship.target.catalog import CPU, known_targets
 from quantship.target.machine import this_machine

@@ -5,6 +5,7 @@ from pathlib import Path
 from prefect import task
 
 from quantship.corpus.text import Corpus
+from quantship.engine.imatrix import compute_imatrix
 from quantship.profile.profile import Profile
 from quantship.source.checkpoint import Checkpoint
 from quantship.store.step import StoredFile
@@ -13,7 +14,7 @@ from quantship.variant.gguf import convert as conversion
 from quantship.variant.gguf import draft as drafts
 from quantship.variant.gguf import quantize as quantization
 from quantship.variant.gguf.artifact import Artifact
-from quantship.variant.gguf.imatrix import compute_imatrix, own_imatrix
+from quantship.variant.gguf.imatrix import own_imatrix
 
 
 @task(**OPTIONS)

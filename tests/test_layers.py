@@ -1,4 +1,5 @@
 import ast
+import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -21,3 +22,17 @@ def test_imports_run_one_way():
     assert starting_with(library, "prefect", "torch", "quantship.cli", "quantship.flows", "quantship.tasks") == []
     assert starting_with(imports((ROOT / "tasks").glob("*.py")), "quantship.cli", "quantship.flows") == []
     assert starting_with(imports((ROOT / "flows").glob("*.py")), "quantship.cli") == []
+
+
+def test_a_sub_package_imports_only_from_its_own_tier_and_those_below():
+    rows = re.findall(r"^\| (\d+) \| `(\w+)/`", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE)
+    tiers, package = {name: int(tier) for tier, name in rows}, ROOT / "src" / "quantship"
+    assert tiers.keys() == {path.parent.name for path in package.glob("*/__init__.py")} - {
+        "cli",
+        "configs",
+        "flows",
+        "tasks",
+    }
+    for name, tier in tiers.items():
+        used = {module.split(".")[1] for module in starting_with(imports((package / name).rglob("*.py")), "quantship.")}
+        assert [other for other in used if tiers.get(other, 0) > tier] == [], name

@@ -4,8 +4,11 @@ import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from typing import Literal
 
 MAKE_ROOM = "Free some space and run again; finished steps are kept."
+
+Severity = Literal["error", "warning", "info"]
 
 
 class ExitStatus(IntEnum):

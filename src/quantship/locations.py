@@ -9,6 +9,8 @@ from quantship import configs
 from quantship.errors import InputError
 
 CONFIGS = Path(configs.__file__).parent
+HEADERS_ONLY = "headers-only"
+"""In the home: what low-disk mode leaves of the files that it has uploaded."""
 
 
 def home_folder() -> Path:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import yaml
 
+from quantship.engine.imatrix import compute_imatrix
 from quantship.locations import home_folder
 from quantship.recipe.model import LlamaCppSettings
 from quantship.store.store import Store
 from quantship.toolchains.llama_cpp import ensure_llama_cpp
-from quantship.variant.gguf.imatrix import compute_imatrix
 from quantship.variant.gguf.quantize import quantize
 from tests.support.releases import SMOLLM, Session
 

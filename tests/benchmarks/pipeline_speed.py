@@ -1,7 +1,8 @@
-"""Usage: python -m tests.benchmarks.pipeline_speed [DEPTH...]
+"""Usage: python -m tests.benchmarks.pipeline_speed WIKITEXT_FOLDER [DEPTH...]
 
 Times by_hand.sh, and then the same four quants of SmolLM2-135M at each depth, each in an empty home. Both start from a
-checkpoint on disk. Build the toolchain first, and run nothing else.
+checkpoint on disk. The folder holds WikiText-2's valid.txt and test.txt.
+Build the toolchain first, and run nothing else.
 """
 
 import json
@@ -20,19 +21,18 @@ from quantship.toolchains.llama_cpp import ensure_llama_cpp
 from tests.benchmarks.release_cost import release
 from tests.support.releases import SMOLLM
 
-TEXTS = Path(__file__).parents[3] / "shared" / "data" / "wikitext-2"
 QUANTS = ("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M")
 
 
-def by_hand(checkpoint, folder):
+def by_hand(checkpoint, texts, folder):
     llama, script = ensure_llama_cpp(Recipe().llama_cpp), Path(__file__).with_name("by_hand.sh")
     tools = [llama.python, llama.tree.folder, llama.bin_folder]
     command = [
         script,
         *tools,
         checkpoint,
-        TEXTS / "valid.txt",
-        TEXTS / "test.txt",
+        texts / "valid.txt",
+        texts / "test.txt",
         llama.threads,
         private_address().port,
     ]
@@ -47,13 +47,13 @@ def by_hand(checkpoint, folder):
 
 
 if __name__ == "__main__":
-    if not TEXTS.is_dir():
-        sys.exit(f"Skipped: the script reads WikiText-2 from {TEXTS}.")
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = obtain(Store(Path(scratch, "download")), resolve_source(SMOLLM, Recipe().source)).folder
-        script_s = by_hand(checkpoint, Path(tempfile.mkdtemp(dir=scratch)))
+        script_s = by_hand(checkpoint, Path(sys.argv[1]).resolve(), Path(tempfile.mkdtemp(dir=scratch)))
         print(f"by hand: {script_s:.0f} s", flush=True)
-        for depth in sys.argv[1:] or ("quick", "standard"):
+        for depth in sys.argv[2:] or ("quick", "standard"):
             arguments = [checkpoint, "--depth", depth, *(f"--quant={name}" for name in QUANTS)]
             seconds, report = release(arguments, tempfile.mkdtemp(dir=scratch))
             print(f"{depth}: {seconds / script_s:.2f} of the script's time; {report}", flush=True)

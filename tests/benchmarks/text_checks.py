@@ -1,7 +1,7 @@
-"""Usage: python tests/benchmarks/text_checks.py [--fit]
+"""Usage: python tests/benchmarks/text_checks.py WIKITEXT_FOLDER [--fit]
 
 Prints the speed of the text checks, their false alarms on healthy text, and what they catch of shuffled text.
-With --fit, prints gate/symptoms/word_pairs.py afresh. WikiText-2 is read from ../shared/data where it lies.
+With --fit, prints gate/symptoms/word_pairs.py afresh. The folder holds WikiText-2's valid.txt and test.txt.
 """
 
 import ast
@@ -24,15 +24,13 @@ from quantship.gate.symptoms.answer import answer_symptoms
 from quantship.gate.symptoms.salad import tokens_of
 from quantship.gate.symptoms.session import session_symptoms
 
-WIKITEXT = Path(__file__).parents[3] / "shared" / "data" / "wikitext-2"
 LIBRARY = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
 MEGABYTE = 1_000_000
 rng = random.Random(0)
 
 
 def wikitext(part):
-    path = WIKITEXT / f"{part}.txt"
-    return path.read_text() if path.exists() else ""
+    return Path(sys.argv[1], f"{part}.txt").read_text()
 
 
 def corpus(part):
@@ -60,7 +58,7 @@ def fit():
         expected += weight * np.outer(counts, counts) / max(len(stream), 1)
     digits = (np.log((expected + 1) / (seen + 1)) / word_order.ODDS_STEP + word_order.EVEN_ODDS).round().clip(0, 9)
     print('"""How unlikely each class of `word_order.CLASSES` is after each other, from 0 (usual) to 9 (never).\n')
-    print('Written by `tests/benchmarks/text_checks.py --fit`.\n"""\n\nWORD_PAIRS = {')
+    print('Written by `tests/benchmarks/text_checks.py WIKITEXT_FOLDER --fit`.\n"""\n\nWORD_PAIRS = {')
     for name, row in zip(word_order.CLASSES, digits.astype(int), strict=True):
         print(f'    "{name}": "{"".join(map(str, row))}",')
     print("}")
@@ -124,7 +122,7 @@ def shuffled(prose):
 
 
 def main():
-    prose = wikitext("test") or "\n".join(corpus("evaluation"))
+    prose = wikitext("test")
     modules = [path.read_text(errors="replace") for path in LIBRARY]
     speeds(prose, "".join(modules))
     false_alarms(
@@ -138,4 +136,6 @@ def main():
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
     fit() if "--fit" in sys.argv else main()

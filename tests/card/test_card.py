@@ -18,6 +18,7 @@ from quantship.source.card import parse_card
 from tests.support.files import checkpoint_files, write_files
 from tests.support.made_up import LOOP
 
+pytestmark = pytest.mark.slow
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 HOSTILE = "<script>alert(1)</script> [x](http://e.example) | ``` **b** \n# Title\n--- <img src=x>"
 MARKS = st.lists(st.sampled_from([*"\\`*_[]<>|#&~!-+=1.) \na", "http://", "&amp;", "<b>", "---", "```"])).map("".join)

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
+from quantship.engine.imatrix import compute_imatrix
 from quantship.files import sha256_file
 from quantship.manifest.model import Manifest
 from quantship.store.store import Store
 from quantship.variant.gguf.header import read_header
-from quantship.variant.gguf.imatrix import compute_imatrix
 from quantship.variant.gguf.quantize import quantize
 from tests.support.forks import commit_all, faulty_fork
 from tests.support.releases import BRIEF, QUICK, SMOLLM, Session

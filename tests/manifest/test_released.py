@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from quantship.engine.released import choose_run
 from quantship.errors import InputError
 from quantship.files import sha256_file
 from quantship.manifest.released import find_released
+from quantship.manifest.served import choose_run
 from quantship.profile.profile import Profile
 from tests.support.files import write_files
 

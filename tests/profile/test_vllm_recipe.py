@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from quantship.lint import vllm_format
-from quantship.lint.combination import split_options
 from quantship.lint.node import Node
 from quantship.lint.vllm_schema import VllmRecipe
+from quantship.profile.options import split_options
 from quantship.profile.profile import profiles_for
 from quantship.profile.vllm_recipe import SPECULATION, vllm_recipe
 from quantship.recipe.load import load_recipe

@@ -7,11 +7,11 @@ import pytest
 from huggingface_hub import hf_hub_download
 from huggingface_hub.utils import _http
 
+from quantship.cleanup.collect import collect
 from quantship.engine.launch import private_address
 from quantship.errors import ServiceError
 from quantship.gate.report import Finding
 from quantship.publish.stand_in import StandIn
-from quantship.store.collect import collect
 from quantship.variant.gguf.artifact import read_contents
 from tests.support.hub import DROP, LAND_AND_DROP
 from tests.support.made_up import GGUF, NVFP4, command, publish, statuses, weights

@@ -17,6 +17,7 @@ from quantship.service.shared import Shared
 from quantship.store.store import Store
 from quantship.target.machine import Gpu
 
+pytestmark = pytest.mark.slow
 NAMES = ("Q4_K_M", "Q2_K", "NVFP4")
 
 

@@ -1,11 +1,11 @@
 """Tunes through the library, without Prefect or the gate."""
 
 from quantship.corpus.text import gather_documents, render_corpus
+from quantship.engine.imatrix import compute_imatrix
 from quantship.plan.request import make_request
 from quantship.source.checkpoint import obtain
 from quantship.tuning.tuner import Tuner
 from quantship.variant.gguf.convert import convert
-from quantship.variant.gguf.imatrix import compute_imatrix
 
 
 def tuner_for(store, llama, source, recipe="default"):

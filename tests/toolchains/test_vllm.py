@@ -14,6 +14,7 @@ from quantship.toolchains import container
 from quantship.toolchains.vllm import LOCK, ensure_vllm, release_of, vllm_is_built
 from tests.lint.stand_ins import calls_of, stand_in_runtime, write_program
 
+pytestmark = pytest.mark.slow
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="vLLM is released for Linux only")
 
 

@@ -11,12 +11,13 @@ from quantship.files import sha256_file
 from quantship.gate.audit_weights import weight_faults
 from quantship.recipe.model import Recipe, SourceSettings
 from quantship.source.checkpoint import obtain
+from quantship.source.selection import INDEX
 from quantship.source.source import resolve_source
 from quantship.store.step import StoredFile
 from quantship.variant.gguf import convert
 from quantship.variant.modelopt import quantize
 from quantship.variant.modelopt.assemble import assemble
-from quantship.variant.modelopt.contents import INDEX, read_headers
+from quantship.variant.modelopt.contents import read_headers
 from quantship.variant.modelopt.export import Export
 from tests.support.files import checkpoint_files, safetensors, write_files
 

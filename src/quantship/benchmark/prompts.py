@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from quantship.benchmark.stream import CHAT, COMPLETION, Timing, VoidTimingError, time_request
+from quantship.benchmark.stream import Timing, VoidTimingError, time_request
 from quantship.corpus.documents import built_in_documents
 from quantship.engine.client import Client, RequestRefusedError
+from quantship.engine.dialect import CHAT, COMPLETION
 
 _WARM_UP_TOKENS, _BRIEF_PROMPT_TOKENS = 8, 32
 _OPENING_PIECES = 4

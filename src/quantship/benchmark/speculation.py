@@ -9,8 +9,9 @@ import yaml
 
 from quantship.benchmark.speed import SpeedUp
 from quantship.benchmark.spread import error_of
-from quantship.benchmark.stream import CHAT, COMPLETION, time_request
+from quantship.benchmark.stream import time_request
 from quantship.engine.client import Client
+from quantship.engine.dialect import CHAT, COMPLETION
 from quantship.engine.drafts import drafted_so_far
 from quantship.frozen import Frozen
 from quantship.locations import CONFIGS

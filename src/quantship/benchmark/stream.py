@@ -9,7 +9,6 @@ from typing import Any
 
 from quantship.engine.client import Client, RequestRefusedError
 
-CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 # An answer that is written first and streamed afterwards arrives in a sliver of the time, faster than its prompt went.
 _BURST_SHARE, _BURST_FACTOR = 0.03, 5
 

@@ -13,7 +13,7 @@ from quantship.cli.terminal import make_console
 from quantship.errors import ExitStatus
 from quantship.locations import home_folder, toolchains_folder
 from quantship.process import without_credentials
-from quantship.target.machine import Machine, this_machine
+from quantship.target.machine import LOCKED_PLATFORMS, Machine, this_machine
 from quantship.toolchains.llama_cpp import pinned_is_built
 from quantship.toolchains.llama_cpp_build import choose_backend, find_compiler
 from quantship.toolchains.modelopt import modelopt_is_built
@@ -22,7 +22,6 @@ from quantship.toolchains.vllm import vllm_is_built
 from quantship.tracking.uri import tracking_uri
 from quantship.units import format_bytes
 
-_PLATFORMS = ("linux-x86_64", "linux-aarch64", "darwin-arm64")
 _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 
 
@@ -50,10 +49,12 @@ def run(as_json: bool) -> ExitStatus:
 
 
 def _checks(machine: Machine) -> Iterator[Check]:
-    if machine.platform in _PLATFORMS:
+    if machine.platform in LOCKED_PLATFORMS:
         yield Check("platform", "ok", f"{machine.platform}, Python {platform.python_version()}")
     else:
-        yield Check("platform", "problem", f"{machine.platform}; the toolchains are locked for {', '.join(_PLATFORMS)}")
+        yield Check(
+            "platform", "problem", f"{machine.platform}; the toolchains are locked for {', '.join(LOCKED_PLATFORMS)}"
+        )
     yield Check("processor", "ok", f"{machine.cpu}, {machine.cores} cores, {format_bytes(machine.memory_bytes)}")
     yield _gpu(machine)
     is_built = pinned_is_built()

@@ -5,10 +5,10 @@ from collections import defaultdict
 from rich import box
 from rich.table import Column, Table
 
+from quantship.cleanup.collect import Freed, collect
 from quantship.cli.terminal import make_console
 from quantship.errors import ExitStatus, InputError
 from quantship.locations import home_folder
-from quantship.store.collect import Freed, collect
 from quantship.units import format_bytes
 
 _NOUNS = {"release": "releases", "unfinished": "unfinished work", "log": "logs", "plot": "plots"}

@@ -10,9 +10,9 @@ from quantship.errors import ExitStatus, InputError, QuantshipError
 from quantship.locations import home_folder
 from quantship.manifest.folders import Folder, open_release
 from quantship.manifest.merge import combine
+from quantship.manifest.shipment import Shipment
 from quantship.manifest.waivers import parse_waivers, with_waivers
 from quantship.publish.publish import publish
-from quantship.publish.shipment import Shipment
 from quantship.publish.withdraw import restore, withdraw
 from quantship.recipe.load import load_recipe
 from quantship.tracking.events import Built

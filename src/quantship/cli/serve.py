@@ -8,10 +8,10 @@ from pathlib import Path
 from quantship import progress
 from quantship.cli.terminal import make_console, showing_progress
 from quantship.engine.launch import Address, require_free, started
-from quantship.engine.released import released_server
 from quantship.errors import BadArtifactError, ToolError
 from quantship.locations import home_folder
 from quantship.manifest.released import find_released
+from quantship.manifest.served import released_server
 from quantship.process import Job, describe_exit
 from quantship.profile.profile import EngineName
 from quantship.recipe.load import load_recipe

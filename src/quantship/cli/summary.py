@@ -14,7 +14,7 @@ from quantship.gate.report import Finding
 from quantship.manifest.model import RunEntry, VariantEntry
 from quantship.manifest.names import REPORT_NAME
 from quantship.manifest.release import Release
-from quantship.publish.shipment import Shipment
+from quantship.manifest.shipment import Shipment
 from quantship.recipe.serve import DEFAULT_PROFILE
 from quantship.units import format_bytes
 

@@ -7,6 +7,7 @@ from quantship.profile.profile import EngineName
 
 ServingEngine = EngineName | Literal["unknown"]
 
+CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 _EXTRAS: dict[ServingEngine, dict[str, Any]] = {
     # Its streams lack the ids of tokens that show no text, so it answers whole, and /slots shows that it is at work.

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from quantship.engine.client import Client
-from quantship.engine.dialect import ServingEngine
+from quantship.engine.dialect import CHAT, COMPLETION, ServingEngine
 from quantship.engine.launch import NO_REUSE, Address, Launch
 from quantship.engine.reply import error_message
 from quantship.engine.server import Needs, Server, Traits
@@ -24,7 +24,6 @@ VARIANT = "endpoint"
 FIRST_ANSWER_SECONDS = 120.0
 _CONNECT_SECONDS = 5.0
 _LOOKUP_SECONDS = 10.0
-_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _NO_SUCH_ROUTE = (404, 405, 501)
 _CONTEXT_KEYS = ("max_model_len", "context_length", "context_window", "max_context_length")
 _STAND_IN_TEMPLATE = "{%- for message in messages -%}\n  {{- '<|im_start|>' + message.role + '\n' + message.content + "
@@ -173,7 +172,7 @@ def _takes_chats(http: httpx.Client, root: str, model: str, is_listed: bool) -> 
     request = {"model": model, "max_tokens": 1}
     try:
         response = http.post(
-            _CHAT, json=request | {"messages": [{"role": "user", "content": "Hello"}]}, timeout=_LOOKUP_SECONDS
+            CHAT, json=request | {"messages": [{"role": "user", "content": "Hello"}]}, timeout=_LOOKUP_SECONDS
         )
     except (httpx.ReadTimeout, httpx.RemoteProtocolError, httpx.ReadError):
         return True  # slow, stalled or broken, which is for the gate to say
@@ -183,12 +182,12 @@ def _takes_chats(http: httpx.Client, root: str, model: str, is_listed: bool) -> 
     if response.status_code not in _NO_SUCH_ROUTE and not response.is_redirect:
         if is_listed or response.is_server_error or _json_error(response) or "choices" in response.text:
             return True
-    elif http.post(_COMPLETIONS, json=request | {"prompt": "Hello"}).is_success:
+    elif http.post(COMPLETION, json=request | {"prompt": "Hello"}).is_success:
         return False
     said = _hidden(http, f"HTTP {response.status_code}: {error_message(response.text)}")
     if "model" in said.lower() and _json_error(response):
         raise InputError(f"{root} does not serve {model}.", "Name one of its models.", said)
-    raise InputError(f"{root} does not answer {_CHAT} as an OpenAI-compatible server does.", _URL_FORM, said)
+    raise InputError(f"{root} does not answer {CHAT} as an OpenAI-compatible server does.", _URL_FORM, said)
 
 
 def _traits(entry: dict[str, Any], props: dict[str, Any], is_chat: bool) -> Traits:

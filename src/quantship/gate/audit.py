@@ -15,6 +15,7 @@ from quantship.gate.audit_parity import parity_faults
 from quantship.gate.audit_rules import Fault, export_faults
 from quantship.gate.audit_weights import lone_weight_faults, weight_faults
 from quantship.gate.report import Finding, Notes, NotRun
+from quantship.gate.static.wording import grouped
 from quantship.process import Job
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.selection import mtp_files
@@ -28,7 +29,7 @@ from quantship.variant.modelopt.originals import side_files
 
 _FINDINGS = TypeAdapter(list[Finding])
 _RESULT = "findings.json"
-_NAMES_SHOWN = 3
+
 _NEED_A_SOURCE = ("weights", "hyperparameters", "tokenizer", "special_tokens", "chat_template")
 
 
@@ -134,9 +135,8 @@ def _grouped(faults: Iterable[Fault]) -> list[Finding]:
     subjects: dict[Fault, list[str]] = defaultdict(list)
     for fault in faults:
         subjects[replace(fault, subject="")].append(fault.subject)
-    findings = []
-    for kind, names in subjects.items():
-        rest = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-        message = f"{kind.problem}: {', '.join(names[:_NAMES_SHOWN])}{rest}. {kind.next_step}".strip()
-        findings.append(Finding(check=kind.check, severity=kind.severity, message=message))
-    return findings
+    return [
+        finding
+        for kind, names in subjects.items()
+        for finding in grouped(kind.check, kind.problem, names, kind.next_step, kind.severity)
+    ]

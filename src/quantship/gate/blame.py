@@ -16,6 +16,7 @@ from quantship.gate.trial import Origin, Trial
 from quantship.profile.profile import Profile
 from quantship.recipe.serve import ServeSettings
 from quantship.variant.gguf.artifact import Artifact, read_contents
+from quantship.variant.names import FP8_GGUF
 
 _SERVING = {"stall", "crash", "answer"}
 _FIDELITY = {"fidelity", "kld", "kld_p99", "top_token_agreement", "perplexity_ratio"}
@@ -112,7 +113,7 @@ def of_a_variant(report: GateReport, trial: Trial, subject: Subject, source: Sub
 
 def _stage_of_the_weights(file: Artifact) -> Blame:
     try:
-        is_unquantized = read_contents(file).bits_per_weight > _UNQUANTIZED_BITS and file.variant != "FP8_GGUF"
+        is_unquantized = read_contents(file).bits_per_weight > _UNQUANTIZED_BITS and file.variant != FP8_GGUF
     except BadArtifactError:
         return "unknown"
     return "conversion" if is_unquantized else "quantization"

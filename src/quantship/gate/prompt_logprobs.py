@@ -10,6 +10,7 @@ import numpy as np
 
 from quantship.corpus.text import Text
 from quantship.engine.client import Client, RequestRefusedError
+from quantship.engine.dialect import COMPLETION
 from quantship.engine.server import Needs, Server
 from quantship.errors import BadArtifactError
 from quantship.gate.fidelity import Reference, read_result, write_result
@@ -107,7 +108,7 @@ def _predictions(job: Job, client: Client, chunks: list[list[int]], first_scored
     job.activity.total = len(chunks)
     for tokens in chunks:
         request = {"prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": TOP}
-        positions = client.post("/v1/completions", request)["choices"][0].get("prompt_logprobs")
+        positions = client.post(COMPLETION, request)["choices"][0].get("prompt_logprobs")
         if not positions or len(positions) != len(tokens):
             raise RequestRefusedError("its answer lacks them")
         first = first_scored + 1

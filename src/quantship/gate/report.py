@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
+from quantship.errors import Severity
 from quantship.frozen import Frozen
 from quantship.gate.transcript import Answer, Session
 from quantship.recipe.gate import Limits
@@ -15,7 +16,7 @@ WITHOUT_A_SOURCE = "Only the part that needs no source ran; nothing was compared
 
 class Finding(Frozen):
     check: str
-    severity: Literal["error", "warning", "info"]
+    severity: Severity
     """Only an error rejects the file."""
     message: str
     blame: Blame | None = None

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from quantship.engine.client import Client, RequestRefusedError
+from quantship.engine.dialect import COMPLETION
 from quantship.engine.drafts import drafted_so_far
 from quantship.engine.server import Server
 from quantship.files import sha256_json
@@ -12,6 +13,7 @@ from quantship.frozen import Frozen
 from quantship.gate.behaviour.probes import Probe, chosen_probes
 from quantship.gate.behaviour.talk import needs_of
 from quantship.gate.report import Finding
+from quantship.gate.source.quotes import shared_length
 from quantship.process import Job
 from quantship.recipe.gate import GateSettings
 from quantship.store.store import Store
@@ -65,7 +67,7 @@ def collect_greedy(store: Store, server: Server, settings: GateSettings) -> Gree
             try:
                 for probe in rounds:
                     prompt = server.chat_tokens(client, probe.ask or "") if is_chat else probe.lead
-                    responses.append(client.post("/v1/completions", request | {"prompt": prompt}))
+                    responses.append(client.post(COMPLETION, request | {"prompt": prompt}))
                     job.activity.advance()
             except RequestRefusedError as error:
                 raise job.failure(f"The server failed a greedy request: {error}") from error
@@ -105,7 +107,7 @@ def judge_speculation(speculative: Greedy, plain: Greedy, needs_no_model: bool) 
     pairs = [(expected, found) for expected, found in pairs if expected.probe not in doubtful]
     if faults := [(expected, found) for expected, found in pairs if not _is_near_tie(expected, found.text)]:
         expected, found = faults[0]
-        same = _shared_length(expected.text, found.text)
+        same = shared_length(expected.text, found.text)
         message = (
             f"{len(faults)} of {len(plain.answers)} greedy answers change with speculation, and not at a near-tie. "
             f"After {expected.text[:same][-40:]!r}, the answer to {expected.probe} goes on "
@@ -129,7 +131,7 @@ def _is_plain_and_greedy(probe: Probe) -> bool:
 
 def _is_near_tie(expected: GreedyAnswer, found: str, gap: float = NEAR_TIE) -> bool:
     """Whether `found` leaves the expected answer for a token that was all but as likely."""
-    same = _shared_length(expected.text, found)
+    same = shared_length(expected.text, found)
     start = 0
     for choice in expected.choices:
         end = start + len(choice.token)
@@ -146,16 +148,11 @@ def _is_near_tie(expected: GreedyAnswer, found: str, gap: float = NEAR_TIE) -> b
 
 def _parts_unseen(expected: GreedyAnswer, found: str) -> bool:
     """llama-server joins the tokens of one character, and gives the candidates for the last of them only."""
-    same, end = _shared_length(expected.text, found), 0
+    same, end = shared_length(expected.text, found), 0
     for choice in expected.choices:
         if same < (end := end + len(choice.token)):
             return not choice.token.isascii() and choice.token not in choice.candidates
     return False
-
-
-def _shared_length(first: str, second: str) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 def _answer(probe: Probe, choice: dict[str, Any]) -> GreedyAnswer:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantship.errors import InputError
+from quantship.errors import InputError, Severity
 from quantship.files import sha256_file, sha256_json
-from quantship.lint.combination import Combination, Severity
+from quantship.lint.combination import Combination
 from quantship.process import Job
 from quantship.recipe.vllm import VllmOrigin
 from quantship.store.step import Step

@@ -1,14 +1,10 @@
 """One command that a recipe can produce, and where each of its parts is written."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
+from quantship.errors import Severity
 from quantship.recipe.load import KeyPath
-
-Severity = Literal["error", "warning", "info"]
-_FLAG = re.compile(r"--?[A-Za-z]")
 
 
 @dataclass(frozen=True)
@@ -48,13 +44,3 @@ class Combination:
     excuse: Excuse | None = None
     supplied: tuple[str, ...] = ()
     """Flags that someone else adds, so that a rule about them cannot be judged."""
-
-
-def split_options(words: Iterable[str]) -> list[tuple[str, ...]]:
-    options: list[tuple[str, ...]] = []
-    for word in words:
-        if options and not _FLAG.match(word):
-            options[-1] += (word,)
-        else:
-            options.append((word,))
-    return options

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from quantship.errors import did_you_mean
+from quantship.errors import Severity, did_you_mean
 from quantship.frozen import Frozen
 from quantship.gate.report import Finding
 from quantship.lint.ask import Fault, Subject
-from quantship.lint.combination import Combination, Excuse, Severity
+from quantship.lint.combination import Combination, Excuse
 from quantship.recipe.load import Document, KeyPath, key_name
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")

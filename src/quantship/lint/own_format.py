@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from quantship.lint.combination import Combination, Option, Variable, split_options
+from quantship.lint.combination import Combination, Option, Variable
+from quantship.profile.options import split_options
 from quantship.profile.profile import Profile, applies, profiles_for, without_speculation
 from quantship.recipe.load import KeyPath
 from quantship.recipe.model import Recipe

@@ -9,9 +9,10 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from quantship.lint.combination import Combination, Excuse, Option, Variable, split_options
+from quantship.lint.combination import Combination, Excuse, Option, Variable
 from quantship.lint.node import Node
-from quantship.lint.vllm_hardware import HARDWARE, HARDWARE_KEYS, Hardware
+from quantship.profile.options import split_options
+from quantship.profile.vllm_hardware import HARDWARE, HARDWARE_KEYS, Hardware
 from quantship.toolchains.vllm import release_of
 
 _OFF, _ON = "off", "on"

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from quantship.errors import did_you_mean
-from quantship.lint.vllm_hardware import STRATEGIES
+from quantship.profile.vllm_hardware import STRATEGIES
 
 
 def _known_strategy(name: str) -> str:

@@ -9,8 +9,8 @@ from quantship.errors import did_you_mean
 from quantship.lint.finding import LintFinding, finding_at
 from quantship.lint.node import Node
 from quantship.lint.vllm_format import hardware_mentions, later_release
-from quantship.lint.vllm_hardware import HARDWARE_KEYS
 from quantship.lint.vllm_schema import VllmRecipe
+from quantship.profile.vllm_hardware import HARDWARE_KEYS
 from quantship.recipe.load import Document, describe_problems
 
 

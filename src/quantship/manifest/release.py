@@ -7,7 +7,7 @@ from typing import Any
 from quantship.errors import ExitStatus, QuantshipError
 from quantship.manifest.model import MANIFEST_NAME, Manifest
 from quantship.manifest.names import REPORT_NAME
-from quantship.publish.shipment import Shipment
+from quantship.manifest.shipment import Shipment
 from quantship.store.step import StepRun
 
 

@@ -30,10 +30,9 @@ from quantship.variant.gguf.types import pinned_types
 from quantship.variant.modelopt.formats import NVFP4_BITS
 from quantship.variant.modelopt.layers import choose_layers
 from quantship.variant.modelopt.names import is_linear, unit_of
-from quantship.variant.names import BASELINE, FP8, MODELOPT_VARIANTS, NVFP4, NVFP4_GGUF, is_tuned
+from quantship.variant.names import BASELINE, FP8, FP8_GGUF, MODELOPT_VARIANTS, NVFP4, NVFP4_GGUF, is_tuned
 
 Asker = Callable[[Source, Mapping[str, Entry], Recipe, Collection[str]], Sizes]
-_FP8_GGUF = f"{FP8}_GGUF"
 
 
 class PlannedVariant(Frozen):
@@ -143,7 +142,7 @@ def _made_on_the_way(names: tuple[str, ...], request: Request) -> list[str]:
 
 
 def _estimate(name: str, shapes: Shapes, request: Request) -> PlannedVariant:
-    if name in (*MODELOPT_VARIANTS, _FP8_GGUF):
+    if name in (*MODELOPT_VARIANTS, FP8_GGUF):
         return _estimate_export(name, shapes, request)
     source, recipe, shapes = request.source, request.recipe, language_model(shapes)
     bits = tuned_bits(name, source, shapes, recipe) if is_tuned(name) else None
@@ -162,7 +161,7 @@ def _estimate_export(name: str, shapes: Shapes, request: Request) -> PlannedVari
         other_bytes = sum(size for file, size in source.files.items() if file not in source.weights)
     else:
         shapes, kept_bits, other_bytes = language_model(shapes), 16, metadata_bytes(source)
-    quantized_bits = {FP8: 8, _FP8_GGUF: 16}.get(name, NVFP4_BITS)
+    quantized_bits = {FP8: 8, FP8_GGUF: 16}.get(name, NVFP4_BITS)
     bits = sum(
         math.prod(shape) * (quantized_bits if is_linear(tensor, shape) and unit_of(tensor) in units else kept_bits)
         for tensor, shape in shapes.items()

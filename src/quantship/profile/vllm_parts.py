@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantship.lint.combination import split_options
+from quantship.profile.options import split_options
 from quantship.profile.profile import Profile, applies
 from quantship.recipe.serve import EngineServing, Flags, Override
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from quantship.lint.vllm_hardware import HARDWARE
 from quantship.profile.profile import Profile, profiles_for, resolve
+from quantship.profile.vllm_hardware import HARDWARE
 from quantship.profile.vllm_parts import Parts
 from quantship.recipe.fields import public_text
 from quantship.recipe.serve import EngineServing, Flags, ProfileSettings

@@ -15,9 +15,9 @@ from quantship.card.card import documents
 from quantship.errors import QuantshipError
 from quantship.gate.report import Finding, errors_in
 from quantship.manifest.model import MANIFEST_NAME, FileEntry, Manifest, Publication
+from quantship.manifest.shipment import Shipment
 from quantship.publish.folder import with_files
 from quantship.publish.remote import Remote, has_tag, url_of
-from quantship.publish.shipment import Shipment
 from quantship.publish.verify import verify_remote
 from quantship.source.selection import matching
 

@@ -16,12 +16,12 @@ from quantship.manifest.local import Offloaded, not_here, note_commit, offloaded
 from quantship.manifest.merge import as_withdrawn, holds, merge, what_is_left
 from quantship.manifest.model import FileEntry, Manifest, VariantEntry
 from quantship.manifest.names import SERVE_RECIPE_NAME
+from quantship.manifest.shipment import Shipment
 from quantship.publish.access import make_public, require_visibility
 from quantship.publish.commit import Uploaded, addition, as_successor, commit, damage, finish, rendered
 from quantship.publish.remote import Remote, has_tag, read_remote
 from quantship.publish.retry import retrying
 from quantship.publish.serve_recipe import serve_recipe
-from quantship.publish.shipment import Shipment
 from quantship.publish.verify import may_ship
 from quantship.publish.withdraw import withdrawn_tag
 from quantship.recipe.publish import PublishSettings

@@ -10,9 +10,9 @@ from quantship import progress
 from quantship.card.card import settings_of
 from quantship.errors import InputError
 from quantship.manifest.folders import Folder
+from quantship.manifest.shipment import Shipment
 from quantship.publish.access import STATIC_DEPTH, check_access, repo_names
 from quantship.publish.parcel import Parcel
-from quantship.publish.shipment import Shipment
 from quantship.publish.uploads import Uploads
 from quantship.store.pins import Pins
 

@@ -13,7 +13,6 @@ from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.gguf.header import read_header
 from quantship.variant.modelopt.export import Export
 
-FOLDER = "headers-only"
 WEIGHTS = (".gguf", ".safetensors")
 
 

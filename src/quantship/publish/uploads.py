@@ -9,6 +9,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from quantship import progress
 from quantship.errors import QuantshipError
+from quantship.locations import HEADERS_ONLY
 from quantship.manifest.model import FileEntry
 from quantship.manifest.outcome import Outcome
 from quantship.plan.low_disk import family, stays
@@ -42,7 +43,7 @@ class Uploads:
         self.files: dict[str, dict[FileEntry, Uploaded]] = {}
         """By repo."""
         self._done: set[str] = set()
-        self._folder = store.home / stand_in.FOLDER / uuid.uuid4().hex
+        self._folder = store.home / HEADERS_ONLY / uuid.uuid4().hex
         self._one_at_a_time = threading.Lock()  # they would only share the line
         store.pins.add(self._folder)
 

@@ -11,10 +11,10 @@ from quantship import progress
 from quantship.errors import InputError, did_you_mean
 from quantship.manifest import merge
 from quantship.manifest.model import MANIFEST_NAME, Manifest, VariantEntry
+from quantship.manifest.shipment import Shipment
 from quantship.publish.commit import as_successor, commit, damage, finish, removals, rendered
 from quantship.publish.remote import Remote, has_tag, read_remote
 from quantship.publish.retry import retrying
-from quantship.publish.shipment import Shipment
 from quantship.recipe.publish import is_hub_name
 from quantship.source.hub import LOG_IN
 from quantship.variant.names import canonical_name

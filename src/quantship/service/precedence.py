@@ -6,8 +6,8 @@ from quantship.card.card import settings_of
 from quantship.files import sha256_json
 from quantship.frozen import Frozen
 from quantship.manifest.model import Manifest
+from quantship.manifest.shipment import Shipment
 from quantship.publish.access import repo_names
-from quantship.publish.shipment import Shipment
 from quantship.service.shared import Shared
 
 _OVERTAKEN = "A run that was asked for later has taken it for another checkpoint. Run this one again to replace that."

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from quantship.cleanup.collect import collect
 from quantship.manifest.local import add_to_local, read_local
 from quantship.manifest.names import LOCAL_NAME
 from quantship.source.checkpoint import Checkpoint
-from quantship.store.collect import collect
 from quantship.store.pins import delete
 from quantship.store.store import Store
 

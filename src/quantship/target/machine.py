@@ -16,6 +16,9 @@ import pynvml
 from quantship.frozen import Frozen
 from quantship.target.memory import total_memory_bytes
 
+LOCKED_PLATFORMS = ("linux-x86_64", "linux-aarch64", "darwin-arm64")
+"""Those that the toolchains' locks resolve for."""
+
 
 class Gpu(Frozen):
     name: str

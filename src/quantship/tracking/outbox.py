@@ -8,8 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from quantship import progress
 from quantship.files import locked, sha256_json, write_atomically
+from quantship.manifest.shipment import Shipment
 from quantship.process import without_credentials
-from quantship.publish.shipment import Shipment
 from quantship.tracking.events import Built, Crashed, Event, Shipped
 from quantship.tracking.experiment import Experiment
 from quantship.tracking.registry import record_shipment

@@ -9,6 +9,8 @@ CHECKPOINT_VARIANTS = (NVFP4, FP8)
 """Folders that ModelOpt exports and vLLM serves. Every other variant is a GGUF."""
 NVFP4_GGUF = "NVFP4_GGUF"
 """The NVFP4 checkpoint, repacked by llama.cpp's converter."""
+FP8_GGUF = "FP8_GGUF"
+"""The same of FP8. It is gated in the checkpoint's place, and never released."""
 MODELOPT_VARIANTS = (*CHECKPOINT_VARIANTS, NVFP4_GGUF)
 TUNED = "tuned:"
 """How the name of a tuned GGUF begins. Its goal follows."""

@@ -2,7 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from quantship.gate.behaviour.talk import CHAT, Talk
+from quantship.engine.dialect import CHAT
+from quantship.gate.behaviour.talk import Talk
 from quantship.recipe.gate import GateSettings
 
 

@@ -175,6 +175,7 @@ def test_an_imatrix_names_what_calibration_missed(tmp_path):
     assert "3 entries for 25 matrices" in messages(check_imatrix(model, None), "warning")["imatrix"]
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.data())
 def test_no_bytes_in_the_header_crash_a_check(reference, data):

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from quantship.engine.dialect import CHAT, COMPLETION
 from quantship.gate.behaviour.material import filler
 from quantship.gate.behaviour.probes import FILLER, Probe
-from quantship.gate.behaviour.talk import CHAT, COMPLETION, Talk, is_too_long
+from quantship.gate.behaviour.talk import Talk, is_too_long
 from quantship.gate.transcript import Answer
 
 # A sound base model that is decoded greedily loops or floods on most prompts, which would hide a broken one.

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from quantship.errors import Severity
 from quantship.gate.behaviour.exercises import Exercise
 from quantship.gate.behaviour.faults import PARTIAL, Sample, Samples
 from quantship.gate.behaviour.rates import Standing, interval, standing
@@ -11,7 +12,6 @@ from quantship.gate.report import Finding, Rate
 
 Role = Literal["source", "file", "endpoint"]
 """What is judged, where there is nothing to compare it with."""
-Severity = Literal["error", "warning", "info"]
 
 
 @dataclass(frozen=True)

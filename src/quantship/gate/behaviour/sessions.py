@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from quantship.engine.dialect import CHAT
 from quantship.engine.reply import Reply
 from quantship.gate.behaviour.answers import sampling
 from quantship.gate.behaviour.material import read_lines
 from quantship.gate.behaviour.probes import Probe
-from quantship.gate.behaviour.talk import CHAT, Talk, is_too_long
+from quantship.gate.behaviour.talk import Talk, is_too_long
 from quantship.gate.symptoms.session import session_symptoms
 from quantship.gate.transcript import Session
 

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from quantship.engine.client import Client, RequestRefusedError
+from quantship.engine.dialect import CHAT, COMPLETION
 from quantship.engine.endpoint import Endpoint
 from quantship.engine.reply import Reply
 from quantship.engine.server import EngineCrashError, Needs, Server, Traits
@@ -19,7 +20,6 @@ from quantship.store.step import Step
 from quantship.store.store import Store
 
 Transcript = Answer | Session
-CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 SLOTS = 4
 _LEAST_CONTEXT_TOKENS = 4096  # room for a long system prompt, or for a picture
 _TOOL_SESSION_TOKENS = 8192

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import Field
 
 from quantship.engine.client import Client, RequestRefusedError
+from quantship.engine.dialect import COMPLETION
 from quantship.frozen import Frozen
 from quantship.gate.source.expected import Expected
 from quantship.gate.source.samples import PROSE, SINGLE_TURN, Conversation, samples
@@ -168,7 +169,7 @@ def _stops(client: Client, expected: Expected) -> dict[int, bool] | None:
 
     def force(token: int, count: int) -> dict[str, Any]:
         request = {"prompt": "A", "max_tokens": count, "temperature": 0, "logit_bias": {str(token): _STRONGEST_BIAS}}
-        return dict(client.post("/v1/completions", request)["choices"][0])
+        return dict(client.post(COMPLETION, request)["choices"][0])
 
     def ask() -> dict[int, bool] | None:
         # The prose ends with a full stop, which no model writes twice over by itself.

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
-from typing import Literal
 
+from quantship.errors import Severity
 from quantship.gate.report import Blame, Finding, NotRun
 from quantship.gate.source.expected import Expected
 from quantship.gate.source.observed import Observed, texts_for
@@ -12,7 +12,6 @@ from quantship.gate.source.quotes import id_difference, listed, quoted, shared_l
 from quantship.gate.source.samples import MARKERS, SEVERAL_TURNS, SINGLE_TURN, WORDS
 
 TOKENIZER, SPECIAL_TOKENS = "tokenizer", "special_tokens"
-Severity = Literal["error", "warning"]
 
 _INNER_FORMS = re.compile(r"[ĠĊĉ▁]|<0x[0-9A-F]{2}>|\[UNK_BYTE_")
 # Any tokenizer that is fit for a language model keeps these. Others it may normalize, or lack the letters for.

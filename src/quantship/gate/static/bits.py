@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from quantship.errors import Severity
 from quantship.gate.report import Finding, NotRun
-from quantship.gate.static.wording import Severity
 from quantship.variant.gguf.artifact import Artifact, Gguf, bits_per_weight, layer_and_role, type_shares
 from quantship.variant.gguf.found import stem_of
 from quantship.variant.gguf.header import TENSOR_TYPES, Tensor

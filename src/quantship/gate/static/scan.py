@@ -20,10 +20,9 @@ from quantship.store.store import Store
 from quantship.target.lock import cores
 from quantship.toolchains.llama_cpp import LlamaCpp
 from quantship.variant.gguf.artifact import EMBEDDING, OUTPUT, Artifact, Gguf, read_gguf
-from quantship.variant.gguf.found import FP8_GGUF
 from quantship.variant.gguf.header import Tensor
 from quantship.variant.modelopt import tensors as safetensors
-from quantship.variant.names import NVFP4_GGUF
+from quantship.variant.names import FP8_GGUF, NVFP4_GGUF
 
 _METHOD = 1
 _MOST_THREADS = 16

@@ -1,11 +1,10 @@
 """How the static checks word their findings."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
+from quantship.errors import Severity
 from quantship.gate.report import Blame, Finding
 
-Severity = Literal["error", "warning", "info"]
 CONVERT_AGAIN = "Convert and quantize it again from the source."
 _SUBJECTS_SHOWN = 3
 _LONGEST_QUOTE = 60

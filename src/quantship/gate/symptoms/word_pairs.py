@@ -1,6 +1,6 @@
 """How unlikely each class of `word_order.CLASSES` is after each other, from 0 (usual) to 9 (never).
 
-Written by `tests/benchmarks/text_checks.py --fit`.
+Written by `tests/benchmarks/text_checks.py WIKITEXT_FOLDER --fit`.
 """
 
 WORD_PAIRS = {

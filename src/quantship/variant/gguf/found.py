@@ -8,9 +8,8 @@ from quantship.store.hashes import hash_user_files
 from quantship.store.step import StoredFile
 from quantship.variant.gguf.artifact import Artifact, Gguf, read_parts, type_shares
 from quantship.variant.gguf.header import MAGIC, VERSIONS, read_header
-from quantship.variant.names import FP8, NVFP4, NVFP4_GGUF
+from quantship.variant.names import FP8, FP8_GGUF, NVFP4, NVFP4_GGUF
 
-FP8_GGUF = f"{FP8}_GGUF"
 UNQUANTIZED = {"F32", "F16", "BF16"}
 _PART = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf")
 _TYPE_AT_THE_END = re.compile(r"[-._]((UD-)?[IT]?Q\d\w*|B?F(P)?(8|16|32)|(NV|MX)FP4\w*)$", re.IGNORECASE)

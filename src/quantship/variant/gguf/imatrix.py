@@ -1,46 +1,19 @@
-"""The importance matrix: computed from the calibration text, or the user's own."""
+"""The importance matrix as a file, and the user's own."""
 
 import itertools
 import re
 import shutil
 from pathlib import Path
 
-from quantship.corpus.text import Text
-from quantship.engine.llama_seat import Seat
 from quantship.errors import BadArtifactError
-from quantship.files import link_or_copy
-from quantship.fit.layout import Load
-from quantship.process import Job, Meter
+from quantship.process import Job
 from quantship.store.hashes import hash_user_files
 from quantship.store.step import Step, StoredFile
 from quantship.store.store import Store
-from quantship.toolchains.llama_cpp import LlamaCpp
-from quantship.variant.gguf.artifact import Artifact
 from quantship.variant.gguf.header import MAGIC, read_header
 
-# Both names are written into the files that are made from them, so they never vary.
-IMATRIX_NAME = "imatrix.gguf"
-_TEXT_NAME = "calibration.txt"
+IMATRIX_NAME = "imatrix.gguf"  # it is written into the files that are made with it, so it never varies
 _NAMES_BYTES = 1 << 16
-
-
-def compute_imatrix(store: Store, llama: LlamaCpp, baseline: Artifact, text: Text) -> StoredFile:
-    seat = Seat(llama, baseline, Load(text.chunk_tokens, batch_tokens=text.chunk_tokens, all_logits=True))
-
-    def run(job: Job) -> None:
-        link_or_copy(text.file.path, job.folder / _TEXT_NAME)
-        files = ["--model", baseline.path, "--file", _TEXT_NAME, "--output", IMATRIX_NAME]
-        sizes = ["--ctx-size", text.chunk_tokens, "--batch-size", text.chunk_tokens, "--chunks", text.chunks]
-        # Forks from before this flag spell the template's markers out.
-        markers = ["--parse-special"] if "--parse-special" in llama.usage("llama-imatrix") else []
-        command = [llama.tool("llama-imatrix"), *files, *sizes, *markers, *seat.flags(seat.placement())]
-        job.run("llama-imatrix", command, env=seat.env(), meter=Meter(r"\[(?P<done>\d+)\]\d", text.chunks))
-        (job.folder / _TEXT_NAME).unlink()
-        if not (job.folder / IMATRIX_NAME).is_file():
-            raise job.failure("llama-imatrix wrote no file.")
-
-    inputs = {"baseline": baseline.digest, "calibration text": text.inputs, "engine": llama.engine_key, "method": 1}
-    return store.run(Step("imatrix", baseline.model, "", inputs, seat.device), run).files[IMATRIX_NAME]
 
 
 def own_imatrix(store: Store, path: Path) -> StoredFile:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from quantship.source.checkpoint import Checkpoint
-from quantship.source.selection import LICENCE_PATTERNS, matching
+from quantship.source.selection import INDEX, LICENCE_PATTERNS, matching
 from quantship.text_files import parse_json_object, read_text
-from quantship.variant.modelopt.contents import CONFIG, INDEX, QUANT_CONFIG, is_quantized
+from quantship.variant.modelopt.contents import CONFIG, QUANT_CONFIG, is_quantized
 from quantship.variant.modelopt.originals import read_originals, side_files
 from quantship.variant.modelopt.tensors import Tensor, read_tensors, write_tensors
 

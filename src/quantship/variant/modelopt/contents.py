@@ -10,7 +10,7 @@ from typing import Any
 
 from quantship.errors import BadArtifactError, InputError
 from quantship.source.checkpoint import Checkpoint
-from quantship.source.selection import mtp_files
+from quantship.source.selection import INDEX, mtp_files
 from quantship.source.source import Source
 from quantship.text_files import require_size
 from quantship.variant.modelopt.architecture import is_moe
@@ -20,7 +20,6 @@ from quantship.variant.modelopt.tensors import Tensor, read_tensors
 
 CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"
-INDEX = "model.safetensors.index.json"
 SCALES = ("weight_scale", "weight_scale_2", "input_scale", "k_scale", "v_scale")
 SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 SCHEMES = {"NVFP4": "W4A4", "W4A16_NVFP4": "W4A16", "FP8": "W8A8"}

@@ -9,11 +9,11 @@ from typing import Any
 
 from quantship.errors import BadArtifactError, InputError
 from quantship.recipe.model import SourceSettings
-from quantship.source.selection import LICENCE_PATTERNS, matching, mtp_files, support_files
+from quantship.source.selection import INDEX, LICENCE_PATTERNS, matching, mtp_files, support_files
 from quantship.store.hashes import hash_user_files
 from quantship.store.step import StoredFile
 from quantship.text_files import parse_json_object, read_text
-from quantship.variant.modelopt.contents import CONFIG, INDEX, QUANT_CONFIG, SCHEMES, SHARD
+from quantship.variant.modelopt.contents import CONFIG, QUANT_CONFIG, SCHEMES, SHARD
 from quantship.variant.modelopt.export import Export
 from quantship.variant.modelopt.tensors import read_tensors
 from quantship.variant.names import FP8, NVFP4

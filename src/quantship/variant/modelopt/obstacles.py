@@ -9,14 +9,13 @@ from quantship.errors import InputError, UnsupportedError
 from quantship.locations import CONFIGS
 from quantship.recipe.model import Recipe
 from quantship.source.source import Source
-from quantship.target.machine import Machine
+from quantship.target.machine import LOCKED_PLATFORMS, Machine
 from quantship.text_files import read_text
 from quantship.variant.modelopt.architecture import experts_per_layer, has_mamba, is_moe
 from quantship.variant.modelopt.contents import QUANT_CONFIG
 from quantship.variant.modelopt.layers import awq_clip_on_experts
 from quantship.variant.names import FP8
 
-_PLATFORMS = ("linux-x86_64", "linux-aarch64", "darwin-arm64")
 # They store (inputs, outputs), so the blocks of an export would not run along the rows that its readers expect.
 _TRANSPOSED_LAYERS = ("gpt2", "gpt-sw3", "openai-gpt")
 _TRANSPOSED_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
@@ -62,7 +61,7 @@ def _unsupported(variant: str, source: Source, recipe: Recipe, machine: Machine)
     kind = str(source.config.get("model_type"))
     if source.is_gguf:
         yield UnsupportedError(f"{variant} is made from a checkpoint, and {source.file} is a GGUF.", _USE_GGUF)
-    if machine.platform not in _PLATFORMS:
+    if machine.platform not in LOCKED_PLATFORMS:
         yield UnsupportedError(
             f"{variant} needs torch, which is not released for {machine.platform}.",
             "Run on Linux, or on Apple silicon.",

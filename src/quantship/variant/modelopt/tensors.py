@@ -1,6 +1,5 @@
 """Reads and writes safetensors files a few rows at a time. The safetensors package needs torch for BF16 and FP8."""
 
-import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantship.errors import BadArtifactError
+from quantship.source.tensors import Entry, read_safetensors_header, safetensors_header
 from quantship.variant.modelopt.formats import E4M3, Floats
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _PIECE_BYTES = 1 << 22
 _STORAGE = {
     **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
@@ -86,35 +85,24 @@ def read_tensors(paths: Iterable[Path]) -> dict[str, Tensor]:
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     # The widest types come first, which keeps every tensor aligned for a reader that maps the file.
     names = sorted(tensors, key=lambda name: (-np.dtype(_STORAGE[tensors[name].dtype]).itemsize, name))
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name in names:
-        tensor = tensors[name]
-        start, end = end, end + tensor.size_bytes
-        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
+    entries = {name: Entry(tensors[name].dtype, tensors[name].shape, tensors[name].size_bytes) for name in names}
     with path.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.write(safetensors_header(entries))
         for name in names:
             file.writelines(tensors[name].pieces())
 
 
 def _read_header(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if not 0 < length <= _MAX_HEADER_BYTES:
-            raise ValueError("it has no header")
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
+        header, start = read_safetensors_header(file)
     tensors, position = {}, 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        tensor = Tensor(path, 8 + length + position, entry["dtype"], tuple(entry["shape"]))
+        tensor = Tensor(path, start + position, entry["dtype"], tuple(entry["shape"]))
         is_shape = all(type(size) is int and size >= 0 for size in tensor.shape)
         if not is_shape or entry["data_offsets"] != [position, position + tensor.size_bytes]:
             raise ValueError(f"the data of {name} does not fit its shape")
         tensors[name] = tensor
         position += tensor.size_bytes
-    if missing := 8 + length + position - path.stat().st_size:
+    if missing := start + position - path.stat().st_size:
         raise ValueError("it is cut short" if missing > 0 else "it goes on after its last tensor")
     return tensors

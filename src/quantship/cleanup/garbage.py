@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal
 
+from quantship.cleanup.references import Kept, References, beyond_the_latest, find_releases
 from quantship.files import sha256_file
-from quantship.publish import stand_in
+from quantship.locations import HEADERS_ONLY
 from quantship.store.pins import TRASH, is_locked
-from quantship.store.references import Kept, References, beyond_the_latest, find_releases
 from quantship.store.store import DISCARDED, PARTIAL, RECORD, read_record
 
 Kind = Literal["release", "step", "unfinished", "log", "plot", "lock"]
@@ -111,11 +111,11 @@ class Survey:
     def _leftovers(self) -> Iterator[tuple[Path, Kind]]:
         """Of commands that were killed."""
         models = self._children(self.home / "releases")
-        paths = [p for p in self._children(self.home / stand_in.FOLDER) if p not in self.pins and p.name != TRASH]
+        paths = [p for p in self._children(self.home / HEADERS_ONLY) if p not in self.pins and p.name != TRASH]
         for model in (model for model in models if model.is_dir() and not self._is_filled(model)):
             paths += [path for path in self._children(model) if path.name == PARTIAL]
         kinds = (kind for top in ("store", "logs") for kind in self._children(self.home / top))
-        for parent in (*models, *kinds, self.home / stand_in.FOLDER):
+        for parent in (*models, *kinds, self.home / HEADERS_ONLY):
             paths += self._children(parent / TRASH)
         yield from ((path, "unfinished") for path in paths)
 

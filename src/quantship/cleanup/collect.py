@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from quantship.cleanup.garbage import Kind, Survey
 from quantship.frozen import Frozen
-from quantship.store.garbage import Kind, Survey
 from quantship.store.pins import TRASH, delete, no_new_pins, pinned, to_trash
 
 _BLOCK_BYTES = 512

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from quantship.check.check import check_artifact, make_checker
+from quantship.cleanup.collect import collect
+from quantship.cleanup.references import beyond_the_latest, find_releases
 from quantship.files import locked
 from quantship.gate.report import report_of
 from quantship.manifest.released import find_released
-from quantship.store.collect import collect
-from quantship.store.references import beyond_the_latest, find_releases
 from quantship.store.step import Step
 from quantship.store.store import Store
 from quantship.tracking.events import Built

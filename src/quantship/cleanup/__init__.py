@@ -1,0 +1,1 @@
+"""What `gc` deletes from a home: all that no release refers to and no process uses."""
