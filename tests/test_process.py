@@ -8,12 +8,20 @@ import pytest
 from quantship.errors import ToolError
 from quantship.process import COUNTER, Job
 from quantship.progress import Activity
+from quantship.toolchains.environment import PIP_DOWNLOAD
 from tests.support.stack import alive, until
 
 
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path, tmp_path / "tool.log", Activity("tool"))
+
+
+def test_the_last_downloads_share_does_not_stand_for_pips_installing(job):
+    PIP_DOWNLOAD.update(job.activity, "Progress 5 of 5\n")
+    assert (job.activity.done, job.activity.total) == (5, 5)
+    PIP_DOWNLOAD.update(job.activity, "Progress 5 of 5\nInstalling collected packages: torch\n")
+    assert job.activity.total is None
 
 
 def test_a_failure_quotes_the_last_lines_and_names_the_log(job):

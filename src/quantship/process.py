@@ -40,15 +40,18 @@ _STOP_SECONDS = 5
 
 @dataclass(frozen=True)
 class Meter:
-    """Finds progress in a tool's output. The pattern has a group `done`, and `total` unless it is given."""
+    """Finds progress in a tool's output. The pattern has a group `done`, and `total` unless it is given.
+
+    A match without them ends the count.
+    """
 
     pattern: str
     total: float | None = None
 
     def update(self, activity: Activity, output: str) -> None:
         for match in re.finditer(self.pattern, output):
-            activity.total = self.total or float(match["total"])
-            activity.done = float(match["done"])
+            activity.total = self.total or float(match["total"] or 0) or None
+            activity.done = float(match["done"] or 0)
 
 
 COUNTER = Meter(r"\[ *(?P<done>\d+)/ *(?P<total>\d+)\]")

@@ -11,6 +11,8 @@ from quantship.files import sha256_json
 from quantship.locations import CONFIGS
 from quantship.process import Command, Job, Meter
 
+PIP_DOWNLOAD = Meter(r"Progress (?P<done>\d+) of (?P<total>\d+)\n|Installing collected packages")
+
 
 @dataclass(frozen=True)
 class Lock:
@@ -66,5 +68,5 @@ def pip(job: Job, arguments: Command, env: dict[str, str] | None = None) -> None
         "pip",
         [sys.executable, "-m", "pip", "--python", python_in(job.folder), *arguments, "--progress-bar", "raw"],
         env={"PIP_NO_INPUT": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", **(env or {})},
-        meter=Meter(r"Progress (?P<done>\d+) of (?P<total>\d+)\n"),
+        meter=PIP_DOWNLOAD,
     )
