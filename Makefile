@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: release stack prefect.yaml test test-unit test-vllm toolchains lint locks install
+.PHONY: release stack prefect.yaml test test-long test-unit test-vllm toolchains lint locks install
 
 # make exits with 2 whenever a command fails; scripts that need the exit status call quantship itself.
 release: $(INSTALLED)
@@ -21,7 +21,10 @@ infra/.env:
 	umask 077 && $(PYTHON) -c 'import secrets; [print(f"{name}={secrets.token_hex(24)}") for name in ("POSTGRES_PASSWORD", "PREFECT_PASSWORD", "OBJECTS_SECRET")]' > $@
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not live_vllm" $(ARGS)
+	$(BIN)/pytest -m "not long and not live_vllm" $(ARGS)
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest -m long $(ARGS)
 
 # x86-64 Linux only. The tests build the rig in infra/vllm_rig on first need.
 test-vllm: $(INSTALLED)

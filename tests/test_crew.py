@@ -44,7 +44,11 @@ def test_jobs_share_the_machine_while_they_run_together():
     assert shares == [4, 4, 8]
 
 
-def test_ctrl_c_stops_the_tools_of_other_threads_and_starts_no_further_job(sleeper):
+def test_ctrl_c_stops_the_tools_of_other_threads_and_starts_no_further_job(sleeper, request):
+    # A shell's background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt():
         sleeper.started.wait(WAIT_S)
         os.kill(os.getpid(), signal.SIGINT)

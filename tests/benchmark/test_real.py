@@ -26,6 +26,7 @@ def test_a_file_is_swept_in_the_engine_and_through_its_endpoint(default_release,
         assert 0 < speed["time_between_tokens"]["p50_ms"] <= speed["time_between_tokens"]["p99_ms"]
 
 
+@pytest.mark.long
 def test_the_135m_drafts_for_the_360m(default_release, session, llama):
     _, larger, _ = session.prepare(llama, "HuggingFaceTB/SmolLM2-360M-Instruct")
     recipe, draft = session.recipe_file({"benchmark": SHORT}), default_release.variants["Q4_K_M"]["path"]

@@ -37,6 +37,7 @@ def test_two_releases_of_one_source_at_once_share_the_work_and_the_result(at_onc
     assert {"convert BF16", "imatrix", "quantize Q4_0"} <= {*one.steps_run, *other.steps_run}
 
 
+@pytest.mark.long
 def test_after_a_sigkill_at_any_step_no_tool_survives_and_no_finished_step_is_repeated(
     at_once, tiny, prefect_url, tmp_path
 ):
@@ -90,6 +91,7 @@ def test_a_tool_that_is_killed_for_memory_is_named_and_not_run_again(at_once, ti
     )
 
 
+@pytest.mark.long
 def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(at_once, tiny, prefect_url, tmp_path):
     """On a small file system that only this test's processes see."""
     unshare = ["unshare", "--map-root-user", "--mount"]

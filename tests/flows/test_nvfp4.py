@@ -74,12 +74,14 @@ def speculative(default_release, session):
     return result
 
 
+@pytest.mark.long
 def test_the_repack_can_be_released_without_being_made_again(speculative):
     tensors = read_header(Path(speculative.variants["NVFP4_GGUF"]["path"])).tensors
     assert "NVFP4" in {tensor.type_name for tensor in tensors}
     assert not any(step.startswith(("quantize", "audit", "repack")) for step in speculative.steps_run)
 
 
+@pytest.mark.long
 def test_speculation_is_gated_and_its_draft_is_pinned(speculative):
     runs = {run["profile"]["name"]: run for run in speculative.variants["NVFP4_GGUF"]["runs"]}
     verdicts = {name: run["verdict"] for name, run in runs.items()}
@@ -95,6 +97,7 @@ def test_speculation_is_gated_and_its_draft_is_pinned(speculative):
     assert runs["small"]["draft"]["commit"] == speculative.document["source"]["commit"]
 
 
+@pytest.mark.long
 def test_serve_takes_only_a_profile_that_passed(speculative, session):
     path = speculative.variants["NVFP4_GGUF"]["path"]
     with session.serving(path, "--profile", "small") as http:

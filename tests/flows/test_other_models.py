@@ -16,7 +16,7 @@ from quantship.variant.gguf.header import read_header
 from quantship.variant.gguf.quantize import quantize
 from tests.support.releases import BRIEF, QUICK
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.long]
 GPT2 = "openai-community/gpt2"
 
 

@@ -129,6 +129,7 @@ def test_an_added_quant_costs_only_itself_and_a_rejection_exits_1(default_releas
     assert len(list(default_release.folder.glob("Smol*"))) == 4
 
 
+@pytest.mark.long
 def test_the_same_inputs_give_the_same_bytes_in_another_home(default_release, session, llama, tmp_path):
     downloaded, _, _ = session.prepare(llama)
     copy = shutil.copytree(downloaded.folder, tmp_path / "my modèles" / downloaded.name)
@@ -156,6 +157,7 @@ def on_a_faulty_fork(default_release, session, llama, tmp_path_factory):
     return session.release(SMOLLM, recipe=recipe), commit
 
 
+@pytest.mark.long
 def test_a_fork_is_measured_by_its_own_tools_and_converts_nothing_again(on_a_faulty_fork):
     result, commit = on_a_faulty_fork
     assert result.document["tools"]["llama.cpp"] == commit
@@ -164,12 +166,14 @@ def test_a_fork_is_measured_by_its_own_tools_and_converts_nothing_again(on_a_fau
     assert result.steps_run["quantize Q4_K_M"].endswith("engine changed")
 
 
+@pytest.mark.long
 def test_the_users_own_imatrix_is_used(on_a_faulty_fork, default_release):
     result, _ = on_a_faulty_fork
     assert "imatrix" not in [step["step"] for step in result.document["steps"]]
     assert result.variants["Q4_K_M"]["files"] == default_release.variants["Q4_K_M"]["files"]
 
 
+@pytest.mark.long
 def test_a_crash_and_a_damaged_file_spare_the_other_variants(on_a_faulty_fork, session):
     result, _ = on_a_faulty_fork
     statuses = {name: variant["status"] for name, variant in result.variants.items()}
@@ -184,6 +188,7 @@ def test_a_crash_and_a_damaged_file_spare_the_other_variants(on_a_faulty_fork, s
     assert {run.info.run_name: run.data.tags["status"] for run in child_runs(session, result)} == statuses
 
 
+@pytest.mark.long
 def test_a_failed_tool_gives_its_last_lines_its_log_and_exit_3(on_a_faulty_fork):
     result, _ = on_a_faulty_fork
     assert result.status == 3
@@ -193,6 +198,7 @@ def test_a_failed_tool_gives_its_last_lines_its_log_and_exit_3(on_a_faulty_fork)
     assert "injected fault" in Path(log.removeprefix("The whole output is in ")).read_text()
 
 
+@pytest.mark.long
 def test_a_default_variant_that_cannot_be_built_is_skipped_with_the_reason(on_a_faulty_fork):
     result, _ = on_a_faulty_fork
     assert result.document["skipped"] == [{"name": "Q2_K", "reason": "llama.cpp has no quantization type Q2_K."}]

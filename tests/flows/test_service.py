@@ -141,6 +141,7 @@ def test_no_secret_is_in_a_parameter_or_a_log(stack, released, store_variables):
     assert store_variables.get("QUANTSHIP_SHARED_SECRET", TOKEN) not in said
 
 
+@pytest.mark.long
 def test_every_target_gates_the_builders_tuned_file_and_the_repair_that_it_kept(stack, released):
     limit = 0.9 * released[1]["variants"][1]["fidelity"]["kld"]
     gate = BRIEF["gate"] | {"required_targets": "cpu, h100", "limits_by_variant": {"Q4_K_M": {"max_kld": limit}}}
@@ -157,6 +158,7 @@ def test_every_target_gates_the_builders_tuned_file_and_the_repair_that_it_kept(
     assert [log.parts[-4] for log in made if "llama-quantize" in log.read_text()] == ["h100", "h100"]
 
 
+@pytest.mark.long
 def test_the_command_fails_when_the_release_does(stack):
     status, run, message = by_hand(stack, source="org/absent")
     assert (status, message.partition(" that")[0], stack.children(run)) == (
@@ -168,12 +170,14 @@ def test_the_command_fails_when_the_release_does(stack):
     assert event["payload"]["model"] == "org/absent"
 
 
+@pytest.mark.long
 def test_a_poll_that_cannot_run_is_announced(stack):
     state, _ = stack.ended(stack.start("watch/scheduled", watch_list=stack.file("typo.yaml", {"wach": []})))
     (event,) = until(lambda: stack.events("quantship.schedule.failed"))
     assert (state, "Did you mean watch?" in event["payload"]["message"]) == ("FAILED", True)
 
 
+@pytest.mark.long
 def test_a_changed_engine_has_a_published_release_gated_again_and_a_regression_reported_once(stack, released, shared):
     record = Published.of(shared, REPO)
     assert record.recipe
@@ -209,6 +213,7 @@ def inbox():
         server.shutdown()
 
 
+@pytest.mark.long
 def test_the_schedule_notices_a_new_commit_and_a_rejection_is_announced(stack, models, tiny, inbox):
     url, posts = inbox
     save_block(stack, "custom-webhook", "inbox", {"name": "inbox", "url": url, "json_data": {"text": "{{body}}"}})
@@ -241,6 +246,7 @@ def test_the_schedule_notices_a_new_commit_and_a_rejection_is_announced(stack, m
     assert posts.get(timeout=300) == {"text": payload["message"]}
 
 
+@pytest.mark.long
 def test_a_folder_is_released_on_an_event_and_a_target_without_a_worker_is_reported(stack, tiny):
     stack.api(
         f"/deployments/{stack.deployment('release/on-demand')['id']}", {"parameters": {"wait_minutes": 0.05}}, "PATCH"
@@ -294,6 +300,7 @@ def at_work(stack, run, below=None):
     return child, until(with_the_converter, pause=0.2)
 
 
+@pytest.mark.long
 def test_the_job_of_a_worker_that_dies_goes_to_the_next_one(stack):
     impatient = lost_runs(timedelta(seconds=45)).model_dump(mode="json") | {"name": "impatient"}
     impatient["trigger"]["match"]["prefect.resource.name"] = "gate doomed on h100"
@@ -312,6 +319,7 @@ def test_the_job_of_a_worker_that_dies_goes_to_the_next_one(stack):
     )
 
 
+@pytest.mark.long
 def test_the_child_of_a_coordinator_that_is_killed_stops_and_nothing_is_published(stack, models, shared):
     run = stack.start(source=SMOLLM, name="killed", quants="Q8_0", targets="cpu", publish="acme")
     child, family = at_work(stack, run)
@@ -323,6 +331,7 @@ def test_the_child_of_a_coordinator_that_is_killed_stops_and_nothing_is_publishe
     assert (models.history["acme/killed-GGUF"], shared.within("jobs").names()) == ([], [run])
 
 
+@pytest.mark.long
 def test_cancelling_a_release_ends_its_child_and_every_tool_and_leaves_no_job_in_the_store(stack, shared):
     run = stack.start(source=SMOLLM, name="cancelled", quants="Q8_0", targets="cpu")
     child, family = at_work(stack, run)
@@ -334,6 +343,7 @@ def test_cancelling_a_release_ends_its_child_and_every_tool_and_leaves_no_job_in
     assert (list(stack.home.glob("releases/cancelled")), shared.within("jobs").names()) == ([], [])
 
 
+@pytest.mark.long
 def test_deploying_again_from_the_checkout_adds_nothing(stack):
     def state():
         deployments = {

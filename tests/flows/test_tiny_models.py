@@ -11,6 +11,7 @@ pytestmark = pytest.mark.real
 FORMATS = ["Q4_K_M", "NVFP4", "FP8", "NVFP4_GGUF"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "architecture", "preset"),
     [

@@ -82,6 +82,7 @@ def test_a_tuned_file_is_served(default_release, session, tuned):
         assert "Paris" in chat(http, "What is the capital of France?")["choices"][0]["message"]["content"]
 
 
+@pytest.mark.long
 def test_a_rejected_checkpoint_passes_with_its_worst_layers_left_unquantized(default_release, repaired):
     variant = repaired.variants["NVFP4"]
     first, *_, last = variant["repairs"]
@@ -92,6 +93,7 @@ def test_a_rejected_checkpoint_passes_with_its_worst_layers_left_unquantized(def
     assert "sensitivity" not in repaired.steps_run
 
 
+@pytest.mark.long
 def test_every_try_of_a_repair_that_fails_is_recorded(default_release, repaired):
     variant = repaired.variants["Q2_K"]
     tries = variant["repairs"]

@@ -40,6 +40,7 @@ def test_damage_that_reaches_the_engine_shows_in_the_logits(default_release, pre
     assert str(tmp_path) not in report.model_dump_json()
 
 
+@pytest.mark.long
 def test_kld_is_within_5_percent_of_llama_perplexitys(default_release, prepared, llama, store, tmp_path):
     """On text without a template's markers, which llama-perplexity would spell out."""
     bf16, evaluation = prepared

@@ -12,7 +12,7 @@ from quantship.variant.gguf.artifact import read_gguf
 from tests.support.files import write_files
 from tests.support.releases import SMOLLM, Session
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.long]
 WIDTH, TOKENS = 32, 49152
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],

@@ -53,6 +53,7 @@ def test_every_size_is_met_closely_from_one_estimate(tuner_of):
         tune(tuner, "tuned:5MB")
 
 
+@pytest.mark.long
 def test_a_limit_on_the_kld_gets_a_small_file_under_it(tuner_of):
     tuner = tuner_of("laguna")
     limit = round(tune(tuner, "tuned:7bpw").record.tuned.kld * 1.5, 6)
@@ -79,6 +80,7 @@ def test_the_stock_file_ships_where_it_is_the_better(tuner_of, monkeypatch):
     assert tuned.file.path.read_bytes() == tuner.stock("Q8_0").path.read_bytes()
 
 
+@pytest.mark.long
 def test_mamba_layers_are_rounded_and_the_output_keeps_the_recipes_type(tuner_of):
     tuner = tuner_of("nemotron-h", "gguf: {imatrix: none, output_type: Q8_0}")
     tuned = tune(tuner, "tuned:7.5bpw")
@@ -86,6 +88,7 @@ def test_mamba_layers_are_rounded_and_the_output_keeps_the_recipes_type(tuner_of
     assert (read_gguf(tuned.file).tensors[OUTPUT].type_name, is_sound(tuner, tuned.file)) == ("Q8_0", True)
 
 
+@pytest.mark.long
 def test_a_cloned_head_gets_its_own_estimate_and_masks_are_no_weights(tuner_of):
     tuner = tuner_of("neox")
     sensitivity, source = find_sensitivity(tuner), tuner.checkpoint.source
@@ -94,6 +97,7 @@ def test_a_cloned_head_gets_its_own_estimate_and_masks_are_no_weights(tuner_of):
     assert is_sound(tuner, tune(tuner, "tuned:Q4_K_M").file)
 
 
+@pytest.mark.long
 def test_a_model_that_transformers_may_not_run_gets_the_layout_alone_and_says_so(tuner_of):
     tuned = tune(tuner_of("deci"), "tuned:Q4_K_M")
     method = tuned.record.method

@@ -27,6 +27,7 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.long
 def test_a_checkpoints_code_runs_only_where_the_recipe_allows_it(copy, store, llama, tmp_path):
     trace = tmp_path / "ran"
     (copy / "custom.py").write_text(

@@ -62,6 +62,7 @@ def test_a_sound_conversion_lies_far_inside_the_limit(compare):
     assert 0 < result.fidelity.kld < 0.001
 
 
+@pytest.mark.long
 @pytest.mark.real
 def test_a_wrong_rope_base_is_blamed_on_the_conversion(compare, patched):
     def key(base):
@@ -77,6 +78,7 @@ def copy_of(checkpoint, store, folder, change):
     return obtain(store, resolve_source(str(folder), SourceSettings()))
 
 
+@pytest.mark.long
 @pytest.mark.real
 def test_a_source_that_only_guesses_is_blamed(compare, prepared, store, tmp_path):
     def zero_the_last_norm(folder):
