@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from quantship.api.artifact import Artifact
 from quantship.api.engines import Engine
-from quantship.api.formats import Artifact, BaselineFormat, Format, VariantSpec
+from quantship.api.formats import BaselineFormat, Format, VariantSpec
 from quantship.api.stages import Stage
 from quantship.core.errors import InputError, did_you_mean
 from quantship.engines.llama_cpp.engine import LLAMA_CPP

@@ -6,9 +6,10 @@ import pytest
 from mlflow import MlflowClient
 
 from quantship import registry
+from quantship.api.artifact import Artifact
 from quantship.api.engines import Engine
 from quantship.api.findings import Metric
-from quantship.api.formats import Artifact, Format, VariantSpec
+from quantship.api.formats import Format, VariantSpec
 from quantship.api.usage import Command
 from quantship.cli.summary import print_summary
 from quantship.core.errors import InputError

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from quantship.api.manifest import FileEntry
+from quantship.api.source_entry import FileEntry
 from quantship.core.errors import DamagedError, InputError
 from quantship.core.step import Step
 from quantship.core.store import Store

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from quantship.api.manifest import SourceEntry
+from quantship.api.source_entry import SourceEntry
 from quantship.core.errors import InputError
 from quantship.pipeline.estimate.sizes import estimate_release
 from quantship.pipeline.plan import make_plan

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from quantship.api.manifest import SourceEntry
+from quantship.api.source_entry import SourceEntry
 from quantship.recipe.model import SourceSettings
 from quantship.source.checkpoint import fetch_checkpoint, mend_checkpoint
 from quantship.source.mends import open_source

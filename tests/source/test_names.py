@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from quantship.api.manifest import SourceEntry
+from quantship.api.source_entry import SourceEntry
 from quantship.core.errors import InputError
 from quantship.pipeline.plan import make_plan
 from quantship.source.names import identify_run, name_local_source

@@ -8,11 +8,12 @@ from huggingface_hub import constants, snapshot_download
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantship.api.manifest import SourceEntry
+from quantship.api.source_entry import SourceEntry
 from quantship.core.errors import InputError, UnreachableError
 from quantship.recipe.model import SourceSettings
 from quantship.source.checkpoint import fetch_checkpoint, tidy_checkpoint
 from quantship.source.hub import Address, parse_address
+from quantship.source.mends import open_source
 from quantship.source.source import resolve_source
 from quantship.source.tensors import read_shapes
 from tests.support.files import checkpoint_files, safetensors, write_files
@@ -147,3 +148,11 @@ def test_headers_are_read_from_a_server_that_ignores_range_requests(hub):
     hub.push("org/m", checkpoint_files())
     hub.takes_ranges = False
     assert read_shapes(resolve("org/m"))["model.embed_tokens.weight"] == (100, 256)
+
+
+def test_a_header_on_the_hub_is_requested_once(hub):
+    hub.push("org/m", checkpoint_files())
+    source = open_source("org/m", SourceSettings())
+    requests = hub.requests.total()
+    assert read_shapes(source)["model.embed_tokens.weight"] == (100, 256)
+    assert hub.requests.total() == requests

@@ -5,8 +5,9 @@ The variant FAKE_N is a text file with the first N words of an answer. The fake 
 
 from dataclasses import dataclass, replace
 
+from quantship.api.artifact import Artifact
 from quantship.api.findings import Finding, report_of
-from quantship.api.formats import Artifact, Built, Format, VariantSpec
+from quantship.api.formats import Built, Format, VariantSpec
 from quantship.core.errors import ToolError
 from quantship.core.step import Step, StoredFile
 from quantship.core.store import hash_user_files

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from quantship.api.allow_list import AllowList
+from quantship.api.artifact import Artifact
 from quantship.api.fidelity import CacheTypes
 from quantship.api.fit import FitQuestion, FitReport, SizedModel
-from quantship.api.formats import Artifact, Context, Format
+from quantship.api.formats import Context, Format
 from quantship.api.manifest import Manifest, RunEntry, VariantEntry
 from quantship.api.usage import Command
 from quantship.core.errors import InputError

@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from quantship.api.artifact import Artifact
 from quantship.api.findings import Blame, Fidelity, Notes, NotRun
-from quantship.api.formats import Artifact, Context
+from quantship.api.formats import Context
 from quantship.core.errors import BadArtifactError
 from quantship.core.models import Frozen
 from quantship.core.process import Job

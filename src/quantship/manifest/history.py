@@ -9,7 +9,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from quantship.api.findings import Answer, Session
-from quantship.api.manifest import MANIFEST_NAME, Manifest, RunEntry, SourceEntry, VariantEntry
+from quantship.api.manifest import MANIFEST_NAME, Manifest, RunEntry, VariantEntry
+from quantship.api.source_entry import SourceEntry
 from quantship.api.speed import Speed
 from quantship.api.stages import PreviousResult
 from quantship.core.errors import InputError

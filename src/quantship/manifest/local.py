@@ -13,8 +13,9 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from quantship.api.formats import Artifact
-from quantship.api.manifest import LOCAL_NAME, MANIFEST_NAME, REJECTED_FOLDER, FileEntry, Manifest, VariantEntry
+from quantship.api.artifact import Artifact
+from quantship.api.manifest import LOCAL_NAME, MANIFEST_NAME, REJECTED_FOLDER, Manifest, VariantEntry
+from quantship.api.source_entry import FileEntry
 from quantship.core.errors import InputError
 from quantship.core.files import locked, write_atomically
 from quantship.core.models import Frozen

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from quantship.api.findings import errors_in
-from quantship.api.manifest import FileEntry, Manifest, Provenance, RunEntry, VariantEntry, list_known_issues
+from quantship.api.manifest import Manifest, Provenance, RunEntry, VariantEntry, list_known_issues
+from quantship.api.source_entry import FileEntry
 from quantship.manifest.runs import is_proxy_run
 from quantship.registry import BASELINE_FORMAT, format_of, spec_of
 from quantship.source.files import is_same_model, licence_files

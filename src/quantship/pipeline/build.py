@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from quantship.api.formats import Artifact, Built, Context, Format
+from quantship.api.artifact import Artifact
+from quantship.api.formats import Built, Context, Format
 from quantship.core import progress
 from quantship.core.errors import QuantshipError, ToolError
 from quantship.core.store import Store

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from quantship.api.artifact import Artifact, FileFacts
 from quantship.api.blame import blame_file
 from quantship.api.findings import (
     Finding,
@@ -15,8 +16,8 @@ from quantship.api.findings import (
     report_of,
     unmet_checks,
 )
-from quantship.api.formats import Artifact, Context, FileFacts, Format
-from quantship.api.manifest import FileEntry
+from quantship.api.formats import Context, Format
+from quantship.api.source_entry import FileEntry
 from quantship.core.errors import BadArtifactError, InputError, UnsupportedError, did_you_mean
 from quantship.core.files import home_folder
 from quantship.core.machine import this_machine

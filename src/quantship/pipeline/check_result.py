@@ -21,7 +21,7 @@ from quantship.api.findings import (
     not_run,
     report_of,
 )
-from quantship.api.manifest import FileEntry
+from quantship.api.source_entry import FileEntry
 from quantship.core.files import home_folder, sha256_json, write_atomically
 from quantship.core.models import Frozen
 from quantship.core.store import Store

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from quantship.api.artifact import FileFacts
 from quantship.api.findings import (
     NOT_SCORED,
     Finding,
@@ -14,9 +15,8 @@ from quantship.api.findings import (
     unmet_checks,
     unmet_targets,
 )
-from quantship.api.formats import Built, Coverage, FileFacts
+from quantship.api.formats import Built, Coverage
 from quantship.api.manifest import Clearance, RunEntry, VariantEntry, clearance_for, list_known_issues
-from quantship.api.retrieval import TEXTS_PER_S, find_metric
 from quantship.api.tuning import RepairTry
 from quantship.core.errors import QuantshipError
 from quantship.core.machine import Machine
@@ -224,9 +224,8 @@ def describe_error(variant: str, error: Finding) -> str:
 def _make_run_entry(run: Run) -> RunEntry:
     report = run.report or GateReport(findings=(), not_run=(_GATE_NOT_REACHED,))
     crash = [_crash_finding(run.error.cause)] if run.error else []
-    is_timed = run.speed or find_metric(report.metrics, TEXTS_PER_S)
     failed_as = "error" if run.error else "rejected"
-    return RunEntry.model_validate(
+    entry = RunEntry.model_validate(
         {
             **{
                 name: getattr(run, name) for name in ("engine", "engine_version", "target", "draft", "speed", "machine")
@@ -239,10 +238,11 @@ def _make_run_entry(run: Run) -> RunEntry:
             "status": "passed" if run.passed else failed_as,
             "blame": first_stage(report.findings),
             "findings": (*report.findings, *crash),
-            "not_run": report.not_run if is_timed else (*report.not_run, _NOT_TIMED),
+            "not_run": report.not_run,
             "transcripts": run.transcripts,
         }
     )
+    return entry if entry.is_timed else entry.model_copy(update={"not_run": (*entry.not_run, _NOT_TIMED)})
 
 
 def _merge_run_notes(runs: Sequence[RunEntry]) -> Iterator[Finding | NotRun]:

@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from quantship.api.artifact import Artifact
 from quantship.api.emulation import Emulation
 from quantship.api.engines import Engine, Weights
 from quantship.api.fidelity import Control, HasControls, Reference
 from quantship.api.findings import NOT_SCORED, Notes, NotRun
-from quantship.api.formats import Artifact, Context, Format
-from quantship.api.manifest import SourceEntry
+from quantship.api.formats import Context, Format
+from quantship.api.source_entry import SourceEntry
 from quantship.api.stages import Baseline, Origin, Trial
 from quantship.core.errors import ToolError, UnsupportedError
 from quantship.core.machine import CPU

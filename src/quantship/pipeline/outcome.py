@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import JsonValue, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
 
+from quantship.api.artifact import Artifact, FileFacts
 from quantship.api.engines import Engine
 from quantship.api.findings import Blame, Finding, GateReport, NotRun, errors_in, first_stage
-from quantship.api.formats import Artifact, FileFacts
-from quantship.api.manifest import FileEntry, SourceEntry
 from quantship.api.retrieval import was_ranked
+from quantship.api.source_entry import FileEntry, SourceEntry
 from quantship.api.speed import Speed
 from quantship.api.tuning import RepairTry, Tuning
 from quantship.core.errors import BadArtifactError, QuantshipError, UnsupportedError

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from quantship.api.allow_list import filter_profile
 from quantship.api.formats import Context
-from quantship.api.manifest import RECIPE_NAME, RunEntry, SourceEntry, VariantEntry
+from quantship.api.manifest import RECIPE_NAME, RunEntry, VariantEntry
+from quantship.api.source_entry import SourceEntry
 from quantship.core import progress
 from quantship.core.errors import InputError, did_you_mean
 from quantship.core.machine import target_of, this_machine

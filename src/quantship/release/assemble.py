@@ -4,17 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from quantship.api.artifact import Artifact
 from quantship.api.findings import Answer, Session, as_lines
-from quantship.api.formats import Artifact, Context
-from quantship.api.manifest import (
-    MANIFEST_NAME,
-    REJECTED_FOLDER,
-    REPORT_NAME,
-    Manifest,
-    SourceEntry,
-    TextEntry,
-    VariantEntry,
-)
+from quantship.api.formats import Context
+from quantship.api.manifest import MANIFEST_NAME, REJECTED_FOLDER, REPORT_NAME, Manifest, TextEntry, VariantEntry
+from quantship.api.source_entry import SourceEntry
 from quantship.core.files import sha256_json
 from quantship.core.step import StoredFile
 from quantship.core.store import Store

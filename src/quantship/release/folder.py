@@ -9,8 +9,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from quantship.api.formats import Artifact
-from quantship.api.manifest import MANIFEST_NAME, FileEntry, Manifest
+from quantship.api.artifact import Artifact
+from quantship.api.manifest import MANIFEST_NAME, Manifest
+from quantship.api.source_entry import FileEntry
 from quantship.core import progress
 from quantship.core.errors import QuantshipError
 from quantship.core.files import clone_or_copy, link_or_copy, locked, remove_tree, sha256_file

@@ -6,7 +6,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from quantship.api.findings import Finding
-from quantship.api.manifest import Manifest, Provenance, SourceEntry, VariantEntry
+from quantship.api.manifest import Manifest, Provenance, VariantEntry
+from quantship.api.source_entry import SourceEntry
 from quantship.core.errors import InputError
 from quantship.core.store import Store
 from quantship.corpus.text import BUILT_IN

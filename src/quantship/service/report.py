@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from quantship.api.artifact import Artifact, FileFacts
 from quantship.api.findings import Notes, NotRun
-from quantship.api.formats import Artifact, Context, FileFacts
+from quantship.api.formats import Context
 from quantship.core.errors import QuantshipError
 from quantship.core.machine import Machine, this_machine
 from quantship.core.models import Failure, Frozen

@@ -16,7 +16,7 @@ from typing import IO, Any, TypeVar
 import fsspec
 from pydantic import BaseModel, ValidationError
 
-from quantship.api.manifest import FileEntry
+from quantship.api.source_entry import FileEntry
 from quantship.core import progress
 from quantship.core.errors import DamagedError, InputError, QuantshipError, ServiceError
 from quantship.core.files import BLOCK_BYTES, home_folder, sha256_json, write_atomically

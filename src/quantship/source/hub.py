@@ -128,6 +128,8 @@ class HubRepo:
     """The repo's root, if this object is one of its folders."""
     inherited: dict[str, str] = field(default_factory=dict)
     """For each of `files` that comes from a parent folder, its path from the repo's root."""
+    headers: dict[str, bytes] = field(default_factory=dict, init=False, compare=False, repr=False)
+    """The safetensors headers that have been read, by file name. A commit's files never change."""
 
     def within(self, folder: str) -> "HubRepo":
         """Return a view of the repo that has only the files under `folder`."""

@@ -75,7 +75,6 @@ def _read_headers(source: Source, problems: Problems) -> tuple[list[str], dict[s
 
 def _find_unusable_weights(source: Source, entries: Entries) -> InputError | None:
     """Recognize tensors that hold no weights, or weights that no tool here can read."""
-    stated = source.text_config.get("quantization_config") or {}
     if empty := [
         name for name, entry in entries.items() if entry.shape == (0,) and name.endswith((".weight", ".bias"))
     ]:
@@ -96,7 +95,7 @@ def _find_unusable_weights(source: Source, entries: Entries) -> InputError | Non
             f"{source.origin} is already quantized, in MLX's format.",
             "Give the 16-bit original. For a fine-tune, fuse its adapter with `mlx_lm.fuse --dequantize`.",
         )
-    if stated.get("quant_method") == "bitsandbytes" or any(name.endswith(_BITSANDBYTES) for name in entries):
+    if source.declares_bitsandbytes or any(name.endswith(_BITSANDBYTES) for name in entries):
         return InputError(
             f"{source.origin} is already quantized, with bitsandbytes.",
             "Give the 16-bit original. For a fine-tune, give its LoRA adapter, and that original as --base.",

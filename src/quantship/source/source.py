@@ -172,6 +172,11 @@ class Source:
         return next((length for length in lengths if isinstance(length, int) and length > 0), None)
 
     @property
+    def declares_bitsandbytes(self) -> bool:
+        stated = self.text_config.get("quantization_config") or {}
+        return stated.get("quant_method") == "bitsandbytes" or bool(stated.keys() & {"load_in_4bit", "load_in_8bit"})
+
+    @property
     def has_vision(self) -> bool:
         return any(
             config.get(key)

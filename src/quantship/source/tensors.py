@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from quantship.core.errors import InputError, raise_together
 from quantship.source.gguf import read_headers
-from quantship.source.hub import NoRangesError
+from quantship.source.hub import HubRepo, NoRangesError
 from quantship.source.source import Source
 
 Shapes = dict[str, tuple[int, ...]]
@@ -91,9 +91,10 @@ def read_entries(source: Source, *, needs_data: bool = True) -> dict[str, Entry]
 
     def read(name: str) -> dict[str, Entry] | InputError:
         try:
+            if name.endswith(".safetensors"):
+                header = io.BytesIO(_fetch_header(source, name))
+                return safetensors_entries(header, source.files[name] if needs_data else None)
             with source.open(name) as file:
-                if name.endswith(".safetensors"):
-                    return safetensors_entries(file, source.files[name] if needs_data else None)
                 return _pickled_entries(source, list_pickled_tensors(file, source.files[name]))
         except UnsafePickleError as error:
             cause = f"{name} holds more than weights, and is unsafe to load: {error}."
@@ -114,6 +115,15 @@ def read_entries(source: Source, *, needs_data: bool = True) -> dict[str, Entry]
     return {name: entry for name, entry in entries.items() if not name.endswith(mask_suffixes(source))}
 
 
+def _fetch_header(source: Source, name: str) -> bytes:
+    """Return a safetensors header with its length prefix. One on the Hub is requested only once."""
+    known = source.location.headers if isinstance(source.location, HubRepo) else {}
+    if name not in known:
+        with source.open(name) as file:
+            known[name] = _read_header_bytes(file)
+    return known[name]
+
+
 def safetensors_header(entries: Mapping[str, Entry]) -> bytes:
     """Encode a safetensors header, with its length prefix, for tensors that are stored in this order."""
     header, end = dict[str, object](__metadata__={"format": "pt"}), 0
@@ -125,16 +135,21 @@ def safetensors_header(entries: Mapping[str, Entry]) -> bytes:
     return len(encoded).to_bytes(8, "little") + encoded
 
 
-def read_safetensors_header(file: BinaryIO) -> tuple[dict[str, Any], int]:
-    """Return the unvalidated header, and the offset at which the data starts."""
-    length = int.from_bytes(file.read(8), "little")
+def _read_header_bytes(file: BinaryIO) -> bytes:
+    length = int.from_bytes(prefix := file.read(8), "little")
     if not 0 < length <= _MAX_HEADER_BYTES:
         raise ValueError("it has no header, or one of over 100 MB")
     if len(text := file.read(length)) < length:
         raise ValueError("it is cut short")
-    header = json.loads(text)
+    return prefix + text
+
+
+def read_safetensors_header(file: BinaryIO) -> tuple[dict[str, Any], int]:
+    """Return the unvalidated header, and the offset at which the data starts."""
+    encoded = _read_header_bytes(file)
+    header = json.loads(encoded[8:])
     header.pop("__metadata__", None)
-    return header, 8 + length
+    return header, len(encoded)
 
 
 def safetensors_entries(file: BinaryIO, size_bytes: int | None) -> dict[str, Entry]:

@@ -4,9 +4,10 @@ import shutil
 import pytest
 import yaml
 
+from quantship.api.artifact import Artifact
 from quantship.api.engines import Engine
 from quantship.api.estimates import CpuSpeed, FileSize
-from quantship.api.formats import Artifact, Format, VariantSpec
+from quantship.api.formats import Format, VariantSpec
 from quantship.core.errors import InputError
 from quantship.core.machine import Gpu, Machine
 from quantship.core.progress import Stage

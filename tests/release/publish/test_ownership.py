@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from quantship.api.manifest import FileEntry, SourceEntry
+from quantship.api.source_entry import FileEntry, SourceEntry
 from quantship.core.errors import InputError
 from quantship.pipeline.plan import make_plan
 from quantship.recipe.model import SourceSettings

@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from quantship.api.artifact import Artifact
 from quantship.api.fidelity import CacheTypes, Control, FileAccess, FileContents, Reference, SourceComparison
 from quantship.api.findings import Blame, Fidelity
 from quantship.api.fine_tune import PredictsTopTokens, TopTokens, Window
-from quantship.api.formats import Artifact
 from quantship.api.surprise import ChatFrame, Passage, ScoredText, ScoresPassages
 from quantship.core import progress
 from quantship.core.errors import BadArtifactError, InputError, ToolError

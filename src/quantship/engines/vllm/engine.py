@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from quantship.api.allow_list import AllowList
+from quantship.api.artifact import Artifact
 from quantship.api.engines import Engine, Weights
 from quantship.api.fit import FitQuestion, FitReport, SizedModel
-from quantship.api.formats import Artifact, Context, Format
+from quantship.api.formats import Context, Format
 from quantship.api.manifest import Manifest, RunEntry, VariantEntry
 from quantship.api.usage import Command, format_command
 from quantship.core import progress

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from quantship.api.artifact import Artifact
 from quantship.api.findings import Blame
-from quantship.api.formats import Artifact
 from quantship.core.errors import BadArtifactError
 from quantship.core.files import sha256_json
 from quantship.core.step import StoredFile, label_of

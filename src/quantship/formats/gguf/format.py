@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from quantship.api.artifact import Artifact
 from quantship.api.estimates import Cost, CpuSpeed, FileSize, Forecast
 from quantship.api.fidelity import Control, HasControls, Reference
 from quantship.api.findings import Finding, GateReport, Notes, NotRun, errors_in
 from quantship.api.fit import SizedModel
-from quantship.api.formats import Artifact, BaselineFormat, Built, Context, Defaults, Files, Format, VariantSpec
+from quantship.api.formats import BaselineFormat, Built, Context, Defaults, Files, Format, VariantSpec
 from quantship.api.manifest import Manifest
 from quantship.core.errors import InputError, Problems, QuantshipError
 from quantship.core.files import home_folder

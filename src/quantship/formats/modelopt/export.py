@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from quantship.api.formats import Artifact
+from quantship.api.artifact import Artifact
 from quantship.core.errors import BadArtifactError, InputError
 from quantship.core.models import Frozen
 from quantship.core.step import StoredFile

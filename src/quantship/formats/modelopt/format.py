@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+from quantship.api.artifact import Artifact, FileFacts
 from quantship.api.blame import blame_file
 from quantship.api.emulation import Emulator
 from quantship.api.estimates import Cost, FileSize, Forecast
 from quantship.api.findings import GateReport, Notes, report_of
 from quantship.api.fit import SizedModel
-from quantship.api.formats import Artifact, Built, Context, Coverage, FileFacts, Files, Format, VariantSpec
+from quantship.api.formats import Built, Context, Coverage, Files, Format, VariantSpec
 from quantship.api.manifest import Manifest, RunEntry, VariantEntry
 from quantship.core.errors import InputError, QuantshipError
 from quantship.core.machine import Machine, SetupCheck

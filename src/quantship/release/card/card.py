@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import yaml
 
-from quantship.api.formats import Artifact
+from quantship.api.artifact import Artifact
 from quantship.api.manifest import CARD_NAME, QUALITY_PLOT, RECIPE_NAME, SPEED_PLOT, Manifest, VariantEntry
 from quantship.api.tuning import RepairTry, ScoredFile, format_layout
 from quantship.core.step import label_of

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantship.api.manifest import LOCAL_NAME, MANIFEST_NAME, REJECTED_FOLDER, FileEntry, Manifest
+from quantship.api.manifest import LOCAL_NAME, MANIFEST_NAME, REJECTED_FOLDER, Manifest
+from quantship.api.source_entry import FileEntry
 from quantship.core.errors import InputError
 from quantship.core.files import sha256_json
 from quantship.core.step import label_of

@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, ModelCard
 from huggingface_hub import errors as hub_errors
 
 from quantship.api.formats import Format
-from quantship.api.manifest import SourceEntry
+from quantship.api.source_entry import SourceEntry
 from quantship.core import progress
 from quantship.core.errors import InputError, did_you_mean
 from quantship.core.files import home_folder

@@ -22,15 +22,8 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.lfs import UploadInfo
 
 from quantship.api.findings import Finding, errors_in, first_stage
-from quantship.api.manifest import (
-    MANIFEST_NAME,
-    FileEntry,
-    Manifest,
-    Publication,
-    RunEntry,
-    VariantEntry,
-    list_known_issues,
-)
+from quantship.api.manifest import MANIFEST_NAME, Manifest, Publication, RunEntry, VariantEntry, list_known_issues
+from quantship.api.source_entry import FileEntry
 from quantship.core import progress
 from quantship.core.errors import InputError, QuantshipError
 from quantship.core.process import without_credentials

@@ -15,8 +15,9 @@ from huggingface_hub import CommitOperationCopy, HfApi
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
-from quantship.api.formats import Artifact
-from quantship.api.manifest import FileEntry, Manifest
+from quantship.api.artifact import Artifact
+from quantship.api.manifest import Manifest
+from quantship.api.source_entry import FileEntry
 from quantship.core import progress
 from quantship.core.errors import QuantshipError, UnsupportedError
 from quantship.core.files import HEADERS_ONLY, sha256_json

@@ -5,15 +5,8 @@ from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from quantship.api.manifest import (
-    CARD_NAME,
-    MANIFEST_NAME,
-    QUALITY_PLOT,
-    RECIPE_NAME,
-    SPEED_PLOT,
-    Manifest,
-    SourceEntry,
-)
+from quantship.api.manifest import CARD_NAME, MANIFEST_NAME, QUALITY_PLOT, RECIPE_NAME, SPEED_PLOT, Manifest
+from quantship.api.source_entry import SourceEntry
 from quantship.core import progress
 from quantship.core.errors import InputError
 from quantship.core.step import label_of

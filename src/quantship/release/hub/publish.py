@@ -9,7 +9,8 @@ from huggingface_hub import CommitOperationAdd
 from huggingface_hub.utils import disable_progress_bars
 
 from quantship.api.findings import errors_in
-from quantship.api.manifest import MANIFEST_NAME, FileEntry, Manifest, VariantEntry
+from quantship.api.manifest import MANIFEST_NAME, Manifest, VariantEntry
+from quantship.api.source_entry import FileEntry
 from quantship.core import progress
 from quantship.core.errors import InputError, QuantshipError
 from quantship.core.pins import Pins

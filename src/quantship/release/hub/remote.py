@@ -14,7 +14,8 @@ from huggingface_hub import HfApi, get_session, get_token
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import parse_ratelimit_headers
 
-from quantship.api.manifest import MANIFEST_NAME, RECIPE_NAME, FileEntry, Manifest
+from quantship.api.manifest import MANIFEST_NAME, RECIPE_NAME, Manifest
+from quantship.api.source_entry import FileEntry
 from quantship.core import progress
 from quantship.core.errors import InputError, QuantshipError, ServiceError
 from quantship.core.hub_errors import RUN_AGAIN, error_for_status, translate_xet_errors

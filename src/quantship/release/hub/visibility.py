@@ -9,7 +9,8 @@ from typing import Any, Literal
 from huggingface_hub import HfApi
 from huggingface_hub import errors as hub_errors
 
-from quantship.api.manifest import MANIFEST_NAME, Manifest, SourceEntry
+from quantship.api.manifest import MANIFEST_NAME, Manifest
+from quantship.api.source_entry import SourceEntry
 from quantship.core import progress
 from quantship.core.errors import InputError
 from quantship.recipe.model import DATASET_PREFIX, PublishSettings

@@ -50,8 +50,7 @@ def name_base(adapter: Source) -> str:
 def apply_adapter(adapter: Source) -> Source:
     base, config = adapter.base, LoraConfig.read(adapter)
     assert base
-    quantization = base.text_config.get("quantization_config") or {}
-    if quantization.get("quant_method") == "bitsandbytes" or quantization.keys() & {"load_in_4bit", "load_in_8bit"}:
+    if base.declares_bitsandbytes:
         raise InputError(f"The base model {base.origin} is quantized with bitsandbytes.", USE_THE_ORIGINAL)
     own, theirs = _list_tensors(adapter, base)
     if not own:

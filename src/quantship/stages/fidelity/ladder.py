@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from quantship.api.artifact import Artifact
 from quantship.api.fidelity import FileAccess
 from quantship.api.findings import Fidelity, Finding, GateReport, not_run
-from quantship.api.formats import Artifact
 from quantship.api.stages import Baseline
 from quantship.core.store import Store
 from quantship.core.units import format_bytes
