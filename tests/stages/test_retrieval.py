@@ -5,13 +5,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from quantship.api.findings import NotRun, errors_in
+from quantship.api.findings import NotRun, errors_in, unmet_checks
 from quantship.api.retrieval import COSINE, RANKING, RELATIVE_ERROR, find_metric
+from quantship.api.stages import Origin, Trial
 from quantship.recipe.gate import GateSettings
+from quantship.registry import STAGES
 from quantship.source.task import Retrieval
+from quantship.stages.gate import Gate
+from quantship.stages.load import LoadStage
 from quantship.stages.retrieval.figures import compute_ranking_agreement
 from quantship.stages.retrieval.outputs import choose_texts
 from quantship.stages.retrieval.stage import Outputs, Reference, RetrievalStage
+from tests.stages.test_gate import MinimalServer
 from tests.support.retrieval import make_embeddings, with_noise
 
 SCORES = with_noise(np.tile([8.0, 0, -2, -4, -9, -10], (24, 1)), 1)
@@ -68,6 +73,23 @@ def test_without_a_source_only_a_ranking_near_chance_is_rejected():
 
 def test_a_baseline_that_transformers_did_not_run_must_rank_better_than_chance():
     assert failed(judge(with_noise(make_embeddings(), 100), None, is_baseline=True)) == {"ranking"}
+
+
+@pytest.mark.parametrize("base", [None, "a base model"])
+@pytest.mark.parametrize(
+    ("required", "is_met"), [("tools", False), ("long_context", False), ("fine_tune", False), ("fidelity", True)]
+)
+def test_a_required_check_of_chat_models_is_not_met_by_an_embedding_model(store, monkeypatch, base, required, is_met):
+    model, rows = Retrieval(task="embedding"), make_embeddings()
+    texts, reference = choose_texts(model, None, 512), Reference("the source", rows)
+    outputs = Outputs(model, texts, rows, None, 8.5, False, reference, has_base=bool(base))
+    monkeypatch.setattr(RetrievalStage, "measure", lambda *_: outputs)
+    stages = [stage for stage in STAGES if not isinstance(stage, LoadStage)]
+    gate = Gate(store, GateSettings(required_checks=required), Origin(None, None, False, base, "embedding"), stages)
+    report = gate.variant(Trial("Q8_0", MinimalServer(None, "Q8_0")), None)
+    assert report.passed and find_metric(report.metrics, COSINE)
+    assert [note.check for note in report.not_run].count(required) == (0 if is_met else 1)
+    assert bool(list(unmet_checks(report.not_run, [required]))) != is_met
 
 
 def test_one_ruined_text_is_not_lost_in_the_mean():

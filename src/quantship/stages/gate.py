@@ -57,11 +57,14 @@ class Gate:
 
     def _run_all(self, context: StageContext) -> StageContext:
         gate = self._for(context.trial)
-        suited = {check for stage in gate.stages for check in stage.checks}
-        unsuited = {check for stage in self.stages for check in stage.checks} - suited
-        required = [check for check in self.settings.required_checks if check in unsuited]
+        unsuited = self._list_checks(context) - gate._list_checks(context)
         context = gate._run(gate._prepare(context), gate.stages)
+        unlisted = unsuited - {note.check for note in context.report.not_run}
+        required = [check for check in self.settings.required_checks if check in unlisted]
         return _add_notes(context, not_run(required, "This check does not apply to this kind of model."))
+
+    def _list_checks(self, context: StageContext) -> set[str]:
+        return {check for stage in self.stages for check in (*stage.checks, *stage.skipped_checks(context))}
 
     @property
     def _load_stages(self) -> list[Stage[Any]]:
