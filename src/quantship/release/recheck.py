@@ -15,11 +15,11 @@ from quantship.manifest.local import ReleaseFolder
 from quantship.pipeline.check import CheckRequest, check_artifact
 from quantship.pipeline.plan import with_canonical_limits
 from quantship.recipe.gate import Depth
-from quantship.recipe.model import Recipe
+from quantship.recipe.model import Recipe, SourceSettings
 from quantship.release.hub.remote import Remote
-from quantship.source.checkpoint import download
+from quantship.source.checkpoint import download, fetch_checkpoint
 from quantship.source.mends import open_source
-from quantship.source.source import ADAPTER_CONFIG
+from quantship.source.source import ADAPTER_CONFIG, Source
 
 # Anyone can write a manifest, so only these plain values are taken from it: no command, fork, flag or file.
 _GATE_KEYS = (
@@ -49,19 +49,12 @@ def gate_again(
     base: str | None = None,
 ) -> Iterator[Finding]:
     """`source` and `base` replace the manifest's, which does not say where a local folder is."""
-    recorded, is_named = manifest.source, source is not None
-    source, bases = source or recorded.pinned, [base] if base else _list_pinned_bases(recorded)
-    if source is None:
-        message = "The source was a local folder, so the variants are not compared with it. Pass --source FOLDER."
-        yield Finding(check="source", severity="warning", message=message)
-    elif recorded.base and not (bases or (own and own.source.base) or (is_named and recorded.is_adapter)):
-        compared = "the merged adapter" if recorded.is_adapter else "it"
-        message = (
-            f"The base model was a local folder, so the variants are not compared with {compared}. Pass --base FOLDER."
-        )
-        yield Finding(check="source", severity="warning", message=message)
-        source = None if recorded.is_adapter else source
-    had_adapter = any(file.path == ADAPTER_CONFIG for file in recorded.files)
+    if not manifest.released:
+        return
+    resolved, warnings = _open_recorded_source(manifest.source, source, base, (own or Recipe()).source)
+    if resolved:
+        warnings += _compare_weights(store, resolved, manifest.source)
+    yield from (Finding(check="source", severity="warning", message=message) for message in warnings)
     for entry in manifest.released:
         provenance = manifest.provenance(entry.release)
         recipe = own or _read_gate_recipe(provenance)
@@ -72,21 +65,51 @@ def gate_again(
             )
             yield Finding(check="evaluation", severity="warning", message=message)
         gate = with_canonical_limits(recipe.gate).model_copy(update={"depth": depth or recipe.gate.depth})
-        settings = recipe.source.model_copy(update={"ignore_adapter": not had_adapter, "name": recorded.name})
-        try:
-            resolved = open_source(source, settings, bases) if source else None
-        except InputError as error:
-            if not (source and bases) or base or recorded.is_adapter:
-                raise
-            # A full fine-tune can be checked by someone who has no access to its base.
-            resolved, bases = open_source(source, settings), []
-            yield Finding(check="source", severity="warning", message=f"{error.cause} The check goes on without it.")
         request = CheckRequest(store, recipe.model_copy(update={"gate": gate}), resolved)
         result = check_artifact(request, folder / (entry.path or "."), entry.name)
         yield from (_attribute_finding(finding, entry) for finding in result.findings if finding.severity != "info")
         skipped = ", ".join(dict.fromkeys(note.check for note in result.not_run)) or "none"
         message = f"{entry.name}: {result.verdict} with --depth {gate.depth}. Checks that did not run: {skipped}."
         yield Finding(check="gate", severity="info", message=message)
+
+
+def _open_recorded_source(
+    recorded: SourceEntry, given: str | None, base: str | None, settings: SourceSettings
+) -> tuple[Source | None, list[str]]:
+    """Open as much of the source and its base model as is available, and return warnings about the rest."""
+    if not (source := given or recorded.pinned):
+        return None, ["The source was a local folder, so the variants are not compared with it. Pass --source FOLDER."]
+    had_adapter = any(file.path == ADAPTER_CONFIG for file in recorded.files)
+    settings = settings.model_copy(update={"ignore_adapter": not had_adapter, "name": recorded.name})
+    bases = [base] if base else _list_pinned_bases(recorded) or [*filter(None, [settings.base])]
+    # An adapter that the user has named may find its base model through its own config.
+    if recorded.base and not bases and not (given and recorded.is_adapter):
+        compared = "the merged adapter" if recorded.is_adapter else "it"
+        message = (
+            f"The base model was a local folder, so the variants are not compared with {compared}. Pass --base FOLDER."
+        )
+        return None if recorded.is_adapter else open_source(source, settings), [message]
+    try:
+        return open_source(source, settings, bases), []
+    except InputError as error:
+        if not bases or base or recorded.is_adapter:
+            raise
+        # A full fine-tune can be checked by someone who has no access to its base.
+        alone = open_source(source, settings.model_copy(update={"base": None}))
+        return alone, [f"{error.cause} The check goes on without it."]
+
+
+def _compare_weights(store: Store, source: Source, recorded: SourceEntry) -> Iterator[str]:
+    """Warn of other weights than the release was made from, since the gate would blame the variants for them."""
+    pairs = zip(source.with_merged_bases(), recorded.with_merged_bases(), strict=False)
+    for depth, (ours, entry) in enumerate(pairs):
+        hashes = {file.sha256 for file in fetch_checkpoint(store, ours).weight_files}
+        if not hashes <= {file.sha256 for file in entry.files}:
+            noun, flag = ("base model", "--base") if depth else ("source", "--source")
+            yield (
+                f"The weight files of {ours.origin} are not those of the {noun} that the release was made from, "
+                f"so a sound variant may fail. Pass that {noun} as {flag}."
+            )
 
 
 def _list_pinned_bases(source: SourceEntry) -> list[str]:

@@ -11,6 +11,7 @@ from quantship.core.store import Store
 from quantship.manifest.history import History
 from quantship.pipeline.decide import apply_all_requirements
 from quantship.pipeline.plan import make_plan
+from quantship.recipe.model import Recipe
 from quantship.release.assemble import assemble
 from quantship.release.hub.access import check_can_publish
 from quantship.release.recheck import gate_again
@@ -118,14 +119,66 @@ def test_the_coordinator_records_the_source_as_a_local_release_does(release_fact
     assert (ours.folder / "LICENSE").is_file()
 
 
-def test_a_deep_verification_merges_into_the_recorded_commit(release_factory, hub, store, monkeypatch):
-    def check_artifact(request, *_):
-        bases.append(request.source.base.pinned)
-        return SimpleNamespace(findings=(), not_run=(), verdict="pass")
+@pytest.fixture
+def verify_deep(store, monkeypatch):
+    """Return the source that the gate gets, and the warnings about it."""
 
+    def verify(release, source=None, base=None, recipe=None):
+        def check_artifact(request, *_):
+            sources.append(request.source)
+            return SimpleNamespace(findings=(), not_run=(), verdict="pass")
+
+        sources = []
+        monkeypatch.setattr("quantship.release.recheck.check_artifact", check_artifact)
+        findings = list(gate_again(store, release.folder, release.manifest, source, recipe, None, base))
+        return sources[-1], [finding.message for finding in findings if finding.severity == "warning"]
+
+    return verify
+
+
+def test_a_deep_verification_merges_into_the_recorded_commit(release_factory, hub, verify_deep):
     hub.push("org/bot", adapter_files())
-    release, recorded, bases = release_factory.release("Q4_K_M", source="org/bot"), hub.heads["org/m"], []
+    release, recorded = release_factory.release("Q4_K_M", source="org/bot"), hub.heads["org/m"]
     hub.push("org/m", checkpoint_files(newer=True))
-    monkeypatch.setattr("quantship.release.recheck.check_artifact", check_artifact)
-    list(gate_again(store, release.folder, release.manifest, None, None, None))
-    assert bases == [f"org/m@{recorded}"]
+    source, warnings = verify_deep(release)
+    assert (source.base.pinned, warnings) == (f"org/m@{recorded}", [])
+
+
+@pytest.mark.parametrize("has_recipe", [False, True])
+@pytest.mark.parametrize("is_local", [False, True])
+def test_a_full_fine_tune_is_verified_without_a_base_that_cannot_be_read(
+    release_factory, hub, verify_deep, tmp_path, monkeypatch, is_local, has_recipe
+):
+    hub.push("org/bot", checkpoint_files(step=1))
+    folder = write_files(tmp_path / "m", checkpoint_files())
+    sections = {"source": {"base": str(folder) if is_local else "org/m"}}
+    release = release_factory.release("Q4_K_M", "Q8_0", source="org/bot", recipe=sections)
+    shutil.rmtree(folder)
+    hub.private.add("org/m")
+    monkeypatch.delenv("HF_TOKEN")
+    source, (warning,) = verify_deep(release, recipe=Recipe.model_validate(sections) if has_recipe else None)
+    assert (source.origin, source.base, "base model" in warning) == ("org/bot", None, True)
+    with pytest.raises(InputError, match="Cannot use the base model"):
+        verify_deep(release, base=sections["source"]["base"])
+
+
+def test_an_adapter_is_not_verified_without_its_base(release_factory, hub, verify_deep, monkeypatch):
+    hub.push("org/bot", adapter_files())
+    release = release_factory.release("Q4_K_M", source="org/bot")
+    hub.private.add("org/m")
+    monkeypatch.delenv("HF_TOKEN")
+    with pytest.raises(InputError, match="Cannot use the base model"):
+        verify_deep(release)
+
+
+def test_a_deep_verification_warns_of_other_weights_than_the_releases(release_factory, adapter, verify_deep, tmp_path):
+    files = checkpoint_files()
+    weights = files["model.safetensors"]
+    base = str(write_files(tmp_path / "m", files | {"model.safetensors": weights[:-2] + b"\x01\x02"}))
+    release = release_factory.release("Q4_K_M", source=adapter, recipe={"source": {"base": base}})
+    assert verify_deep(release, str(adapter), base)[1] == []
+    (warning,) = verify_deep(release, str(adapter))[1]  # its config names org/m
+    assert warning.startswith("The weight files of org/m are not") and "--base" in warning
+    later = write_files(adapter.with_name("checkpoint-1000"), adapter_files(factors(1)))
+    (warning,) = verify_deep(release, str(later), base)[1]
+    assert "--source" in warning
