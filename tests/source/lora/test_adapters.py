@@ -115,6 +115,10 @@ def test_the_bases_template_is_used_only_if_the_adapter_has_none(opened, own, in
     assert source.read_json("tokenizer_config.json").get("chat_template") == inline
 
 
+def test_spaces_around_a_name_that_was_edited_in_are_ignored(opened):
+    assert opened(adapter_files(peft_type=" lora ", base_model_name_or_path=" org/m ")).base.origin == "org/m"
+
+
 def test_a_config_beside_the_adapter_gives_its_context_but_not_its_quantization(opened):
     rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
     own = encode(rope_parameters=rope, max_position_embeddings=8192, quantization_config={"load_in_4bit": True})
@@ -138,6 +142,8 @@ def test_a_config_beside_the_adapter_gives_its_context_but_not_its_quantization(
             adapter_files(layer_replication=[[0, 1]], new_method=True, new_switch=False),
             "sets layer_replication, new_method,",
         ),
+        (adapter_files(peft_type="LORA."), "'LORA.', which is not the name of a PEFT method"),
+        (adapter_files(lora_alpha=None), "lora_alpha in adapter_config.json.*invalid"),
         (adapter_files(r=0), "r in adapter_config.json.*invalid"),
         (adapter_files(rank_pattern={"(": 2}), "not a regular expression"),
         (adapter_files(r=4), "the rank 4"),

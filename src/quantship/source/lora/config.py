@@ -46,7 +46,7 @@ _Alpha = Annotated[float, Field(allow_inf_nan=False)]
 class LoraConfig(BaseModel, frozen=True):
     """The keys of adapter_config.json that the merge depends on, with peft's defaults."""
 
-    base_model_name_or_path: str = ""
+    base_model_name_or_path: Annotated[str, AfterValidator(str.strip)] = ""
     revision: str = ""
     r: PositiveInt = 8
     lora_alpha: _Alpha = 8
@@ -63,7 +63,8 @@ class LoraConfig(BaseModel, frozen=True):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in data.items() if value is not None}
+        # peft has no default for a null in the scale, and a guess would silently change the merged weights.
+        return {key: value for key, value in data.items() if value is not None or key in ("r", "lora_alpha")}
 
     @classmethod
     def read(cls, adapter: Source) -> Self:
@@ -105,7 +106,12 @@ class LoraConfig(BaseModel, frozen=True):
 
 
 def _require_plain_lora(origin: str, data: Mapping[str, Any]) -> None:
-    method = str(data.get("peft_type") or "LORA").upper()[:50]
+    method = str(data.get("peft_type") or "LORA").strip().upper()[:50]
+    if not re.fullmatch(r"[A-Z0-9_]+", method):
+        raise InputError(
+            f"peft_type in {ADAPTER_CONFIG} of {origin} is {method!r}, which is not the name of a PEFT method.",
+            'For a LoRA adapter, set it to "LORA".',
+        )
     if method in _CANNOT_BE_MERGED or data.get("alora_invocation_tokens"):
         name = "an activated LoRA (aLoRA)" if method == "LORA" else f"a {method} adapter"
         raise InputError(
