@@ -11,6 +11,7 @@ from quantship.api.stages import Origin, Trial
 from quantship.core.errors import BadArtifactError, InputError
 from quantship.recipe.gate import GateSettings
 from quantship.recipe.model import Recipe
+from quantship.serving.server import Traits
 from quantship.stages.fine_tune import shifts, text
 from quantship.stages.fine_tune.stage import FineTuneStage
 from quantship.stages.gate import Gate
@@ -154,15 +155,21 @@ def test_a_variant_in_an_engine_without_logits_is_listed_as_not_run(run):
     assert "neither logits nor prompt logprobs" in reason(run(MinimalServer(None, "Q4_0"))[1])
 
 
-def test_a_server_is_scored_by_its_prompt_logprobs(run, monkeypatch):
+@pytest.mark.parametrize("context_tokens", [31, 32, None])
+def test_a_server_is_scored_by_its_prompt_logprobs_if_the_text_fits_its_context(run, monkeypatch, context_tokens):
     def complete(_route, request):
+        assert not context_tokens or len(request["prompt"]) + request["max_tokens"] <= context_tokens
         rows = [{str(token): {"logprob": np.log(p)} for token, p in enumerate(row)} for row in TUNED]
         return {"choices": [{"prompt_logprobs": [None, *rows[: len(request["prompt"]) - 1]]}]}
 
     server = MinimalServer("http://unused", "NVFP4")
-    server.has_prompt_logprobs = True
+    server.has_prompt_logprobs, server.traits = True, lambda: Traits(context_tokens, is_chat=True, can_see=False)
     monkeypatch.setattr("quantship.serving.client.Client.post", staticmethod(complete))
-    assert run(server)[1].metrics[0].value == pytest.approx(1)
+    report = run(server)[1]
+    if context_tokens == 31:
+        assert "needs a context of 32 tokens" in reason(report)
+    else:
+        assert report.metrics[0].value == pytest.approx(1)
 
 
 def test_the_end_of_a_list_is_no_shift():

@@ -180,6 +180,8 @@ def _score_variant(server: Server, context: StageContext) -> Measured:
         return difference or Skipped("The baseline failed.")
     if skipped := _explain_no_predictions(server):
         return skipped
+    if skipped := _explain_short_context(server, difference.windows):
+        return skipped
     share = shifts.estimate_share(difference.shifts, _predict(server, context, difference.windows))
     blame = server.blame_for_weights() if isinstance(server, FileAccess) else "quantization"
     return Kept(share, blame, context.trial.is_ours)
@@ -191,6 +193,20 @@ def _explain_no_predictions(server: Server) -> Skipped | None:
     if not (server.has_prompt_logprobs or (isinstance(server, PredictsTopTokens) and server.has_logits)):
         return Skipped(f"This build of {server.title} returns neither logits nor prompt logprobs.")
     return None
+
+
+def _explain_short_context(server: Server, windows: Sequence[Window]) -> Skipped | None:
+    """The windows were cut for the baseline, whose engine or profile may allow a longer context."""
+    if isinstance(server, PredictsTopTokens):
+        return None
+    # The prompt has one more token than the window, and the server generates another.
+    needed, context_tokens = max(len(window.tokens) for window in windows) + 2, server.traits().context_tokens
+    if not context_tokens or needed <= context_tokens:
+        return None
+    return Skipped(
+        f"The text that shows the fine-tune needs a context of {needed:,} tokens, and {server.title} serves this "
+        f"variant with {context_tokens:,}. Raise the context length in the serving profile."
+    )
 
 
 def _predict(server: Server, context: StageContext, windows: Sequence[Window]) -> list[TopTokens]:
