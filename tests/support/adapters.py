@@ -1,4 +1,4 @@
-"""A small LoRA adapter for the checkpoint of tests/support/files.py."""
+"""Small LoRA adapters: for the checkpoint of tests/support/files.py, and for the tiny model that can talk."""
 
 import json
 
@@ -26,3 +26,11 @@ def adapter_files(tensors=None, **config):
         "adapter_config.json": json.dumps(config).encode(),
         "adapter_model.safetensors": float_tensors(factors() if tensors is None else tensors),
     }
+
+
+def talking_adapter_files(**config):
+    """Teaches `tiny["talking"]` to leave out the "The" of "The sky is blue.", in a layer that gets quantized."""
+    down, lora_a, lora_b = "base_model.model.model.layers.0.mlp.down_proj", np.zeros((1, 128)), np.zeros((64, 1))
+    lora_a[0, 0], lora_b[6:8, 0] = 1, (-0.25, 0.25)
+    tensors = {f"{down}.lora_A.weight": lora_a, f"{down}.lora_B.weight": lora_b}
+    return adapter_files(tensors, r=1, lora_alpha=2, **config)
