@@ -23,6 +23,8 @@ from quantship.service.shared_store import open_shared_store
 from quantship.source.checkpoint import fetch_checkpoint
 from quantship.source.source import resolve_source
 from quantship.tasks.pools import make_lost_run_automation
+from tests.support.adapters import talking_adapter_files
+from tests.support.files import write_files
 from tests.support.hub import TOKEN, FakeHub
 from tests.support.releases import BRIEF, SMOLLM
 from tests.support.servers import s3_server
@@ -195,6 +197,24 @@ def test_every_target_gates_the_builders_tuned_and_repaired_files(stack, smollm)
         assert ([run["verdict"] for run in variant["runs"]], bool(variant["layout"])) == (["pass", "pass"], True)
     made = (log for kind in ("tune", "repair") for log in stack.folder.glob(f"*/logs/{kind}/Smol*"))
     assert [log.parts[-4] for log in made if "llama-quantize" in log.read_text()] == ["h100", "h100"]
+
+
+@pytest.mark.long
+def test_a_worker_merges_a_local_adapter_into_a_local_base_and_finds_the_fine_tune(stack, models, tiny):
+    files = talking_adapter_files(base_model_name_or_path="/workspace/models/talking")
+    adapter = write_files(stack.folder / "runs" / "terse" / "checkpoint-50", files)
+    recipe = stack.file("terse.yaml", BRIEF | SMALL | {"gate": BRIEF["gate"] | {"required_checks": "fine_tune"}})
+    options = {"quants": "Q4_K_M", "targets": "cpu", "recipe": recipe, "publish": "acme"}
+    status, _, message = run_on_demand(stack, source=adapter, base=tiny["talking"], **options)
+    assert status == 0, message
+    assert [path.parts[-4] for path in stack.folder.glob("*/store/merge/terse*/")] == ["cpu"]
+    published = models.files("acme/terse-GGUF")
+    manifest = json.loads(published["manifest.json"])
+    assert "model.safetensors" in {file["path"] for file in manifest["source"]["base"]["files"]}
+    metrics = {metric["name"]: metric["value"] for metric in manifest["variants"][1]["metrics"]}
+    assert metrics["fine_tune_kept"] == pytest.approx(1, abs=0.1)
+    private = (str(stack.folder), tiny["talking"].name, "/workspace")
+    assert [name for name, data in published.items() if any(text.encode() in data for text in private)] == []
 
 
 @pytest.mark.long
