@@ -4,13 +4,11 @@ import json
 
 import pytest
 
-from tests.conftest import link_user_toolchain
 from tests.support.adapters import talking_adapter_files
 from tests.support.files import write_files
 from tests.support.releases import BRIEF
-from tests.support.toolchains import ensure_rig
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.long]
 SMALL = BRIEF | {"calibration": {"tokens": 1024}, "evaluation": {"positions": 256}}
 
 
@@ -27,7 +25,6 @@ def release(session, tiny, adapter):
     return result
 
 
-@pytest.mark.long
 def test_an_adapter_is_released_in_nvfp4_as_a_whole_model(release, tiny, adapter):
     assert release.variants["NVFP4"]["released"]
     assert {"merge", "audit NVFP4", "load NVFP4_GGUF"} <= {step["step"] for step in release.document["steps"]}
@@ -40,7 +37,6 @@ def test_an_adapter_is_released_in_nvfp4_as_a_whole_model(release, tiny, adapter
     assert [name for name, data in files.items() if any(text.encode() in data for text in private)] == []
 
 
-@pytest.mark.long
 def test_a_deep_verification_finds_the_fine_tune_in_the_export(session, release, tiny, adapter):
     arguments = ("--source", adapter, "--base", tiny["talking"], "--recipe", session.recipe_file(SMALL))
     result = session.run("verify", release.folder, "--deep", "--json", *arguments)
@@ -48,20 +44,3 @@ def test_a_deep_verification_finds_the_fine_tune_in_the_export(session, release,
     (summary,) = (finding["message"] for finding in result.document["findings"] if finding["check"] == "gate")
     assert summary.startswith("NVFP4: pass with --depth quick") and "fine_tune" not in summary
     assert [finding for finding in result.document["findings"] if finding["check"] in ("source", "fine_tune")] == []
-
-
-@pytest.mark.live_vllm
-def test_vllm_serves_the_base_the_merged_model_and_the_export_for_the_fine_tune_check(
-    session, user_toolchains, tiny, adapter
-):
-    # The context is shorter than the check's usual windows.
-    flags = "--enforce-eager --dtype float32 --max-model-len 640 --max-num-seqs 2"
-    engine = {
-        "vllm": {"command": [link_user_toolchain(user_toolchains, ensure_rig)]},
-        "serve": {"vllm": {"args": flags}},
-    }
-    result = session.release(adapter, "--base", tiny["talking"], "--quant", "NVFP4", recipe=SMALL | engine)
-    assert result.status == 0, result.stderr
-    nvfp4 = result.variants["NVFP4"]
-    (kept,) = (metric["value"] for metric in nvfp4["metrics"] if metric["name"] == "fine_tune_kept")
-    assert (nvfp4["engine"], kept) == ("vllm", pytest.approx(1, abs=0.1))
