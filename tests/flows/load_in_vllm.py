@@ -18,7 +18,7 @@ os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 import torch
 from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.quantization import modelopt
 from vllm.model_executor.model_loader.utils import initialize_model
@@ -40,6 +40,7 @@ def load(folder, rendezvous):
         for data in parameters.values():
             data.fill_(UNSET)
         model.load_weights(item for path in Path(folder).glob("*.safetensors") for item in load_file(path).items())
+    destroy_model_parallel()  # a dense model's groups lack the one that experts need
     unfilled, codes = [], {}
     for name, parameter in model.named_parameters():
         if name.endswith(KV_SCALES):

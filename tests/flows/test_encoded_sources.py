@@ -18,7 +18,7 @@ from quantship.formats.gguf.artifact import read_contents
 from quantship.formats.gguf.format import GGUF
 from quantship.formats.modelopt.export import read_headers
 from quantship.formats.modelopt.format import CHECKPOINT
-from quantship.formats.modelopt.layers import removed_from_vllm
+from quantship.formats.modelopt.layers import get_fusion_group, removed_from_vllm
 from quantship.pipeline.build import load_checkpoint
 from quantship.recipe.model import Recipe
 from quantship.registry import FORMATS
@@ -35,6 +35,9 @@ EXPORTED = {
     "granite-hybrid": [],
     "falcon-h1": [],
     "mixtral": [],
+    "deepseek-v3": [],
+    "lfm2": ["layers.1.feed_forward.w1"],
+    "zamba2": ["layers.0", "layers.3"],
     "llama4": ["layers.1"],
     "qwen3-vl-moe": [],
     "fp8-block": [],
@@ -92,8 +95,23 @@ def test_an_export_passes_the_audit_and_is_repacked(open_model, name):
     context = open_model(name)
     export = export_of(context)
     assert list(CHECKPOINT.inspect(export, context).notes) == []
-    if name != "llama4":  # llama.cpp cannot stack its unquantized experts again
+    # llama.cpp cannot stack Llama 4's unquantized experts again, and has no Zamba2.
+    if name not in ("llama4", "zamba2"):
         assert "NVFP4" in read_contents(CHECKPOINT.make_proxy(export, context)).type_shares
+
+
+@pytest.mark.parametrize("name", ["llama4", "zamba2"])
+def test_transposed_experts_and_shared_blocks_are_emulated(open_model, modelopt, name):
+    context = open_model(name)
+    text = replace(context.corpus.evaluation, chunks=2, chunk_tokens=128)
+    context = replace(context, corpus=replace(context.corpus, evaluation=text))
+    export = export_of(context)
+    emulation = CHECKPOINT.make_emulator(export, context)(modelopt, None)
+    groups = {re.sub(r"(?<=experts\.)\d+", "*", get_fusion_group(each)) for each in read_headers(export).quantized}
+    assert emulation.input_peaks.keys() == groups
+    # The export is decoded from its files and the control is rounded from the source, so a misplaced matrix shows.
+    assert emulation.control.kld > 1e-4
+    assert emulation.fidelity.kld == pytest.approx(emulation.control.kld, rel=0.3)
 
 
 def test_vllm_fills_every_parameter_and_puts_each_expert_in_its_place(open_model, vllm, tmp_path):

@@ -109,6 +109,7 @@ FAMILIES = {
         smollm,
         EXPERTS
         | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "scoring_func": "sigmoid"}
+        | {"topk_method": "noaux_tc"}
         | {"num_key_value_heads": 2, "q_lora_rank": 128, "kv_lora_rank": 128, "num_nextn_predict_layers": 1},
         NO_MTP,
     ),
@@ -137,7 +138,10 @@ FAMILIES = {
         | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 4, "moe_shared_expert_intermediate_size": 128},
     ),
     "lfm2": Family(
-        "lfm2", "Lfm2ForCausalLM", smollm, {"layer_types": ["conv", "full_attention"], "tie_word_embeddings": True}
+        "lfm2",
+        "Lfm2ForCausalLM",
+        smollm,
+        {"layer_types": ["conv", "full_attention"], "tie_word_embeddings": True, "conv_dim": 128, "block_dim": 128},
     ),
 }
 FORMS = ("published", "saved")

@@ -114,6 +114,22 @@ def test_a_module_that_vllm_renames_is_excluded_under_vllms_name(assembled):
     assert [fault.subject for fault in check_declaration(headers)] == [f"{LAYER}.mamba.in_proj"]
 
 
+def test_zamba2_is_excluded_under_vllms_names_without_catching_other_layers(assembled):
+    shared = ("self_attn.q_proj", "self_attn.linear_q_adapter_list.2.0", "feed_forward.gate_up_proj_adapter_list.2.1")
+    modules = ("linear", "mamba_decoder.mamba.in_proj", *(f"shared_transformer.{name}" for name in shared))
+    kept, in_proj = plain({f"{name}.weight": DOWN[0] for name in modules}), {"mamba.in_proj.weight": DOWN[0]}
+    source, raw = (
+        kept | {name.replace(LAYER, "model.layers.10"): tensor for name, tensor in tensors.items()}
+        for tensors in (plain(in_proj), in_fp8(in_proj))
+    )
+    headers, faults = assembled(source, raw, model_type="zamba2", layers_block_type=["hybrid"] + ["mamba"] * 10)
+    assert faults == []
+    assert headers.declared.excluded == {
+        *("[1].linear", "[1].mixer.in_proj", "model.qkv_proj", "model.linear_q_adapter.A"),
+        "model.feed_forward.gate_up_proj_adapter_list.2.B",
+    }
+
+
 def test_stacks_outside_an_experts_module_are_chosen_and_excluded_as_experts():
     shapes = {f"model.layers.{n}.{name}": codes.shape for n in range(2) for name, codes in GRANITE.items()}
     settings = ModelOptSettings(exclude=("model.layers.1.block_sparse_moe.experts",))

@@ -57,6 +57,11 @@ def test_a_model_without_an_mlp_gets_all_layers():
         chosen({}, shapes=shapes, layers="mlp")
 
 
+def test_a_block_that_several_layers_share_stays_unquantized():
+    shapes = {f"model.{name}.weight": (64, 64) for name in (*MAMBA, "layers.1.shared_transformer.mlp.down_proj")}
+    assert chosen({}, shapes=shapes) == ("all", MAMBA)
+
+
 @pytest.mark.parametrize(
     ("pattern", "excluded"),
     [
@@ -113,6 +118,8 @@ OWN_CODE = {"model_type": "nemotron-nas", "auto_map": {"AutoModelForCausalLM": "
         (source_with({"model_type": "unheard-of"}), {}, UnsupportedError, "modelopt.packages"),
         (source_with({"quantization_config": {"bits": 4}}), {}, UnsupportedError, "already quantized"),
         (source_with({"model_type": "gpt_oss"}), {}, UnsupportedError, "vLLM cannot load an NVFP4 export"),
+        (source_with({"model_type": "deepseek_v3"}), {}, UnsupportedError, "needs topk_method and scoring_func"),
+        (source_with({"model_type": "zamba2"}), {"kv_cache": "fp8"}, InputError, "shared attention"),
         (source_with({"model_type": "gpt2"}), {}, UnsupportedError, "transposed"),
         (source_with({"is_encoder_decoder": True}), {}, UnsupportedError, "encoder"),
     ],
@@ -121,6 +128,13 @@ def test_obstacles_are_known_before_any_download(source, settings, kind, message
     error = find_obstacle("NVFP4", source, Recipe(modelopt=settings), CPU)
     assert type(error) is kind
     assert message in str(error)
+
+
+def test_config_keys_that_only_vllm_needs_are_named_with_their_values():
+    config = {"model_type": "lfm2", "hidden_size": 64, "block_dim": 64}
+    assert 'Add "conv_dim": 64 to' in find_obstacle("FP8", source_with(config), Recipe(), CPU).next_step
+    assert find_obstacle("NVFP4_GGUF", source_with(config), Recipe(), CPU) is None
+    assert find_obstacle("FP8", source_with(config | {"conv_dim": 64}), Recipe(), CPU) is None
 
 
 def test_obstacles_depend_on_the_gpu_variant_recipe_and_platform():

@@ -1,6 +1,7 @@
 """Usage: write_encoded.py TOKENIZER FOLDER, in the ModelOpt toolchain.
 
-Writes tiny random checkpoints whose weights are stored in some special way: as stacked experts, in FP8 or in MXFP4.
+Writes tiny random checkpoints whose weights are stored in some special way: as stacked experts, in FP8, in MXFP4,
+or under names that vLLM changes.
 Beside each quantized one lies NAME.safetensors, with the weights as torch and transformers dequantize them.
 """
 
@@ -46,6 +47,26 @@ def granite_hybrid():
 def falcon_h1():
     mamba = {"mamba_d_ssm": 384, "mamba_n_heads": 6, "mamba_d_state": 16, "mamba_chunk_size": 32, "head_dim": 64}
     return tf.FalconH1ForCausalLM(tf.FalconH1Config(**SIZE, **mamba))
+
+
+def deepseek_v3():
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "first_k_dense_replace": 1}
+    routing = {"n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    latent = {"num_key_value_heads": 3, "q_lora_rank": 64, "kv_lora_rank": 64, "num_nextn_predict_layers": 0}
+    return tf.DeepseekV3ForCausalLM(tf.DeepseekV3Config(**SIZE | latent, **experts, **routing))
+
+
+def lfm2():
+    layers = {"layer_types": ["conv", "full_attention"], "conv_dim": 192, "block_dim": 192}
+    return tf.Lfm2ForCausalLM(tf.Lfm2Config(**SIZE, **layers))
+
+
+def zamba2():
+    """Two shared blocks, each used twice. vLLM numbers the layers 4 to 14, so that one number ends in another."""
+    layers = {"num_hidden_layers": 11, "layers_block_type": ["mamba", "hybrid"] * 4 + ["mamba"] * 3}
+    shared = {"num_mem_blocks": 2, "num_key_value_heads": 3, "use_shared_attention_adapter": True, "adapter_rank": 16}
+    mamba = {"n_mamba_heads": 6, "mamba_d_state": 16, "chunk_size": 16}
+    return tf.Zamba2ForCausalLM(tf.Zamba2Config(**SIZE | layers | shared, **mamba))
 
 
 def llama4():
@@ -106,6 +127,9 @@ MODELS = {
     "granite-hybrid": (granite_hybrid, None),
     "falcon-h1": (falcon_h1, None),
     "mixtral": (lambda: tf.MixtralForCausalLM(tf.MixtralConfig(**SIZE, **EXPERTS)), None),
+    "deepseek-v3": (deepseek_v3, None),
+    "lfm2": (lfm2, None),
+    "zamba2": (zamba2, None),
     "llama4": (llama4, None),
     "qwen3-vl-moe": (qwen3_vl_moe, transpose_experts),
     "fp8-block": (

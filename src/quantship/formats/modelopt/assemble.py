@@ -4,6 +4,7 @@ Only the quantized tensors and the quantization config come from ModelOpt, becau
 """
 
 import json
+import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -105,7 +106,9 @@ def _list_missed_exclusions(
     """List the unquantized modules that vLLM knows under another name than ModelOpt's exclude list does."""
     linear = (name for name, tensor in tensors.items() if is_linear(name, tensor.shape))
     units = set(map(unit_of, linear)) - {unit_of(name) for name in tensors if is_quantized(name, tensors[name])}
-    return sorted(name for unit in units if (name := get_vllm_name(unit, text_config)) != unit or unit in renamed)
+    names = {name for unit in units if (name := get_vllm_name(unit, text_config)) != unit or unit in renamed}
+    # vLLM also matches substrings, so 3.linear would exclude 13.linear. The wildcard [3].linear matches only in full.
+    return sorted(re.sub(r"^\d", r"[\g<0>]", name) for name in names)
 
 
 def write_index(folder: Path, shards: list[str], side_files: Iterable[str]) -> None:

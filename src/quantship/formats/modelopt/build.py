@@ -97,7 +97,7 @@ def quantize(
         "layers": sha256_json(sorted(layers.units)),
         "calibration text": text_inputs,
         "Python packages": modelopt.packages_key,
-        "method": 7,
+        "method": 8,
     }
     device = partial(lock_all_devices, bool(this_machine().gpus))
     output = store.run(Step("quantize", checkpoint.name, variant, inputs, device), run)

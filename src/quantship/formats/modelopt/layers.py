@@ -1,6 +1,7 @@
 """Decides, from a checkpoint's config and tensor shapes, whether ModelOpt can quantize it, and which layers."""
 
 import functools
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -32,6 +33,9 @@ _NOT_IN_VLLM = {
     "jetmoe": "it has no implementation of JetMoE",
 }
 _MANY_EXPERTS = 128
+# Zamba2 runs one block at several depths. ModelOpt calibrates a copy for each depth, where vLLM has one set of scales,
+# and vLLM's loader does not map the input scales of the block's adapters.
+_SHARED_BLOCK = ".shared_transformer."
 _USE_GGUF = "Choose a GGUF variant, such as Q4_K_M."
 # The layers that vLLM fuses, by its name for the fused matrix.
 _FUSED = {
@@ -121,6 +125,12 @@ def _find_unsupported(variant: str, source: Source, recipe: Recipe, machine: Mac
     if kind in _NOT_IN_VLLM:
         name = variant.removesuffix("_GGUF")
         yield UnsupportedError(f"vLLM cannot load an {name} export of a {kind} model: {_NOT_IN_VLLM[kind]}.", _USE_GGUF)
+    if variant in CHECKPOINT_VARIANTS and (missing := _find_missing_vllm_keys(source.text_config)):
+        yield UnsupportedError(
+            f"vLLM cannot load an {variant} export of {source.name}: it needs {' and '.join(missing)} in config.json, "
+            "which transformers does not.",
+            f"Add {json.dumps(missing)[1:-1]} to the source's config.json, or choose a GGUF variant.",
+        )
     scheme = detect_scheme(source)
     if scheme == FP8 == variant:
         yield UnsupportedError(f"{source.name} is already quantized, to FP8.", "Choose NVFP4 or a GGUF variant.")
@@ -146,6 +156,20 @@ def _find_unsupported(variant: str, source: Source, recipe: Recipe, machine: Mac
             )
 
 
+def _find_missing_vllm_keys(text_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys that the config lacks and vLLM needs, with the values that transformers has built in.
+
+    Published configs have them. A config that was created in transformers does not.
+    """
+    width = text_config.get("hidden_size")
+    needed: dict[str, dict[str, Any]] = {
+        "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+        "lfm2": {"conv_dim": width, "block_dim": width},
+    }
+    keys = needed.get(str(text_config.get("model_type")), {})
+    return {key: value for key, value in keys.items() if text_config.get(key) is None}
+
+
 def _find_recipe_conflicts(variant: str, source: Source, recipe: Recipe, machine: Machine) -> Iterator[InputError]:
     settings, config = recipe.modelopt, source.text_config
     if variant != FP8 and settings.method != "max" and not machine.gpus:
@@ -156,6 +180,11 @@ def _find_recipe_conflicts(variant: str, source: Source, recipe: Recipe, machine
     # Every preset includes the experts. With modelopt.exclude, choose_layers checks again once tensor names are known.
     if variant != FP8 and settings.method == "awq-clip" and is_moe(config) and not settings.exclude:
         yield _make_awq_clip_error(source)
+    if settings.kv_cache == "fp8" and config.get("model_type") == "zamba2":
+        yield InputError(
+            f"modelopt.kv_cache is fp8, but vLLM loads no KV cache scales for the shared attention of {source.name}.",
+            "Set modelopt.kv_cache to none in the recipe.",
+        )
     if settings.layers == "experts" and not is_moe(config):
         yield InputError(
             f"modelopt.layers is experts, but {source.name} has no experts.",
@@ -186,8 +215,23 @@ def get_vllm_name(module: str, text_config: Mapping[str, Any]) -> str:
     if kind == "falcon_h1" and isinstance(layers, int):
         # Attention and Mamba run side by side, so vLLM numbers the Mamba layers on from the last attention layer.
         module = re.sub(r"\.layers\.(\d+)\.mamba\.", lambda match: f".{layers + int(match[1])}.mixer.", module)
+    if kind == "zamba2":
+        return _get_zamba2_name(module, text_config)
     renaming = _RENAMED_IN_VLLM.get(kind)
     return module.replace(*renaming) if renaming else module
+
+
+def _get_zamba2_name(module: str, text_config: Mapping[str, Any]) -> str:
+    """vLLM names all shared blocks `model`, and each layer by its number plus the count of hybrid layers."""
+    if _SHARED_BLOCK in module:
+        name = module.partition(_SHARED_BLOCK)[2].removeprefix("self_attn.")
+        name = re.sub(r"^(linear_[qkv]_adapter)_list\.\d+", r"\1", name)
+        name = re.sub(r"\.([01])$", lambda match: f".{'AB'[int(match[1])]}", name)
+        return get_vllm_fused_name(f"model.{name}")
+    if match := re.search(r"\blayers\.(\d+)\.(?:mamba_decoder\.)?(.*)", module):
+        hybrids = list(text_config.get("layers_block_type") or ()).count("hybrid")
+        return f"{hybrids + int(match[1])}.{match[2].replace('mamba.', 'mixer.')}"
+    return module
 
 
 def unit_of(tensor: str) -> str:
@@ -208,7 +252,8 @@ def choose_layers(variant: str, source: Source, shapes: Shapes, settings: ModelO
     linear = [
         name
         for name, shape in shapes.items()
-        if is_linear(name, shape) and not is_output(name) and not is_tower(name, source.text_config)
+        if is_linear(name, shape)
+        and not (is_output(name) or is_tower(name, source.text_config) or _SHARED_BLOCK in name)
     ]
     widths = {name: shapes[name][-2 if is_transposed(name, shapes) else -1] for name in linear}
     ragged = [name for name, width in widths.items() if variant != FP8 and width % BLOCK_WEIGHTS]

@@ -42,7 +42,7 @@ def audit(store: Store, modelopt: ModelOpt, export: Export, checkpoint: Checkpoi
             faults += compare_weights(headers, checkpoint, job.activity)
         return _group_faults(faults)
 
-    findings = _run_audit_step(store, export, checkpoint, 4, check)
+    findings = _run_audit_step(store, export, checkpoint, 5, check)
     # The file mode and expert checks depend on things outside the step's cache key, so their results are not cached.
     findings += _group_faults(_check_file_modes(export))
     return findings + _group_faults(_check_unreached_experts(export, modelopt.settings.allow_unreached_experts))
@@ -69,7 +69,7 @@ def audit_third_party(
             faults += check_weights_without_source(headers, job.activity)
         return _group_faults(faults)
 
-    findings = _run_audit_step(store, export, checkpoint, ["found", 3], check)
+    findings = _run_audit_step(store, export, checkpoint, ["found", 4], check)
     # Bad file modes are only a warning: they depend on how the folder was copied here, and are not uploaded.
     modes = _group_faults(replace(fault, severity="warning") for fault in _check_file_modes(export))
     notes: Notes = [*findings, *modes]

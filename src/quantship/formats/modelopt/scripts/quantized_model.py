@@ -1,13 +1,13 @@
 """Makes a transformers model of the source compute as vLLM does with an NVFP4 or FP8 export, or with its control.
 
-The request lists the source's matrices. transformers renames, stacks and concatenates them as it loads, so they are
+The request lists the source's matrices. transformers renames, stacks, transposes and concatenates them, so they are
 found among its parameters by their values.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,6 +46,22 @@ class Matrix:
     """For a key projection: the scales of its attention's keys and values."""
 
 
+class Place(NamedTuple):
+    """Where a parameter holds a matrix."""
+
+    weight: Any
+    row: int
+    """The matrix's first row, counted through all experts of a stack."""
+    is_transposed: bool
+    """Whether the parameter is a stack of (inputs, outputs), as Llama 4's experts are."""
+
+    def get_rows(self) -> Tensor:
+        """Return a view of the rows from `row` to the end of their expert, or of a plain matrix."""
+        data = self.weight.data.mT if self.is_transposed else self.weight.data
+        expert, row = divmod(self.row, data.shape[-2])
+        return (data[expert] if data.dim() == 3 else data)[row:]
+
+
 def read(stored: Stored, row: int | None = None) -> Tensor:
     dtype, (rows, width) = _DTYPES[stored["dtype"]], stored["shape"]
     row_bytes = width * dtype.itemsize
@@ -66,15 +82,14 @@ class QuantizedModel(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         _untie_output(model, matrices)
         self.places = dict(_locate(model, matrices))
-        """The parameter that holds each matrix, and the matrix's first row in it."""
         self.groups: defaultdict[str, list[Matrix]] = defaultdict(list)
         for matrix in matrices:
             if (matrix.codes or matrix.kv_scales) and matrix not in self.places:
                 raise NotEmulableError(f"transformers rearranges the weights of {matrix.name}")
             if matrix.codes:
                 self.groups[matrix.group].append(matrix)
-        self.inputs = {id(weight): matrix for matrix, (weight, _) in self.places.items() if matrix.input_scale}
-        self.keys = {id(weight): matrix for matrix, (weight, _) in self.places.items() if matrix.kv_scales}
+        self.inputs = {id(place.weight): matrix for matrix, place in self.places.items() if matrix.input_scale}
+        self.keys = {id(place.weight): matrix for matrix, place in self.places.items() if matrix.kv_scales}
         self.input_peaks: dict[str, float] = {}
         """By input group: the largest input, as a multiple of the largest value that its scale can represent."""
         self.rounded_caches: set[str] = set()
@@ -97,7 +112,7 @@ class QuantizedModel(TorchFunctionMode):  # type: ignore[misc]
             raise NotEmulableError(f"transformers does not run {missed[0]} as a linear layer")
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.linear and len(args) > 1:
+        if function in (torch.nn.functional.linear, torch.bmm) and len(args) > 1:
             # One expert's weight is a view of the layer's stacked experts.
             weight = id(args[1] if args[1]._base is None else args[1]._base)
             self._key_projection = self.keys.get(weight, self._key_projection)
@@ -125,11 +140,11 @@ class QuantizedModel(TorchFunctionMode):  # type: ignore[misc]
     def _replace_weights(self, compute: Callable[[list[Matrix]], Iterator[Tensor]]) -> None:
         for group in self.groups.values():
             for matrix, values in zip(group, compute(group), strict=True):
-                weight, row = self.places[matrix]
+                weight = self.places[matrix].weight
                 if id(weight) not in self._copied:  # it may be mapped from the source's file
                     weight.data = weight.data.clone(memory_format=torch.contiguous_format)
                     self._copied.add(id(weight))
-                weight.data.flatten(0, -2)[row : row + len(values)] = values
+                self.places[matrix].get_rows()[: len(values)] = values
 
 
 def _decode_export(group: list[Matrix]) -> Iterator[Tensor]:
@@ -173,21 +188,33 @@ def _untie_output(model: Any, matrices: list[Matrix]) -> None:
         head.weight = torch.nn.Parameter(embedding.data)
 
 
-def _locate(model: Any, matrices: list[Matrix]) -> Iterator[tuple[Matrix, tuple[Any, int]]]:
+def _locate(model: Any, matrices: list[Matrix]) -> Iterator[tuple[Matrix, Place]]:
     """Find each matrix as consecutive rows of a parameter. Equal matrices are taken in the order of the layers."""
-    by_first_row = defaultdict(list)
+    by_first_row: defaultdict[int, list[Matrix]] = defaultdict(list)
     for matrix in matrices:
         by_first_row[_fingerprint(read(matrix.source, 0)[0])].append(matrix)
     embedding = model.get_input_embeddings().weight
-    for weight in (weight for weight in model.parameters() if weight.dim() > 1 and weight is not embedding):
-        rows, at = weight.data.flatten(0, -2), 0
-        while at < len(rows):
-            candidates = by_first_row[_fingerprint(rows[at])]
-            if not (found := next((each for each in candidates if _starts_with(rows[at:], each.source)), None)):
-                break
-            candidates.remove(found)
-            yield found, (weight, at)
-            at += found.source["shape"][0]
+    for weight in (weight for weight in model.parameters() if weight.dim() in (2, 3) and weight is not embedding):
+        found = list(_match_rows(weight, by_first_row, is_transposed=False))
+        if not found and weight.dim() == 3:
+            found = list(_match_rows(weight, by_first_row, is_transposed=True))
+        yield from found
+
+
+def _match_rows(
+    weight: Any, by_first_row: defaultdict[int, list[Matrix]], *, is_transposed: bool
+) -> Iterator[tuple[Matrix, Place]]:
+    """Take the matrices that fill a parameter, from its first row on, out of `by_first_row`."""
+    at, width = 0, weight.shape[-2 if is_transposed else -1]
+    while at * width < weight.numel():
+        place = Place(weight, at, is_transposed)
+        rows = place.get_rows()
+        candidates = by_first_row[_fingerprint(rows[0])]
+        if not (found := next((each for each in candidates if _starts_with(rows, each.source)), None)):
+            return
+        candidates.remove(found)
+        yield found, place
+        at += found.source["shape"][0]
 
 
 def _starts_with(rows: Tensor, stored: Stored) -> bool:
