@@ -100,8 +100,8 @@ def test_an_export_passes_the_audit_and_is_repacked(open_model, name):
         assert "NVFP4" in read_contents(CHECKPOINT.make_proxy(export, context)).type_shares
 
 
-@pytest.mark.parametrize("name", ["llama4", "zamba2"])
-def test_transposed_experts_and_shared_blocks_are_emulated(open_model, modelopt, name):
+@pytest.mark.parametrize("name", ["granite-hybrid", "llama4", "zamba2"])
+def test_stacked_experts_and_shared_blocks_are_emulated(open_model, modelopt, name):
     context = open_model(name)
     text = replace(context.corpus.evaluation, chunks=2, chunk_tokens=128)
     context = replace(context, corpus=replace(context.corpus, evaluation=text))

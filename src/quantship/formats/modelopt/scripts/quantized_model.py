@@ -224,4 +224,4 @@ def _starts_with(rows: Tensor, stored: Stored) -> bool:
 
 
 def _fingerprint(row: Tensor) -> int:
-    return hash(row.bfloat16().contiguous().view(torch.uint8).numpy().tobytes())
+    return hash(row.bfloat16().view(torch.int16).numpy().tobytes())
