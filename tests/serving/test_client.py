@@ -17,7 +17,7 @@ from quantship.engines.llama_cpp.server import LlamaServer
 from quantship.engines.vllm.server import VllmServer
 from quantship.serving import client as client_module
 from quantship.serving import stalls
-from quantship.serving.client import Client
+from quantship.serving.client import Client, RequestRefusedError
 from quantship.serving.dialect import GENERIC
 from quantship.serving.launch import NO_REUSE
 from quantship.serving.reply import BadAnswerError, PartialReply
@@ -291,3 +291,10 @@ def test_ctrl_c_ends_run_concurrently_while_its_requests_hang(serve):
         signal.signal(signal.SIGINT, before)
     assert ended.wait(30)
     assert len(server.requests) == 1
+
+
+def test_an_error_with_the_status_200_is_a_refusal():
+    answer = httpx.Response(200, json={"error": {"message": "EngineCore encountered an issue.", "code": 500}})
+    http = httpx.Client(base_url="http://unused", transport=httpx.MockTransport(lambda _: answer))
+    with http, pytest.raises(RequestRefusedError, match="EngineCore encountered"):
+        Client(http, "scripted").post("/v1/completions", {})

@@ -130,9 +130,10 @@ class Client:
 
     def post(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
         response = self.http.post(route, json={"model": self.model, **body})
-        if response.is_error:
+        # vLLM can answer with the status 200 and an error when its engine dies during the request.
+        if response.is_error or (document := dict(json.loads(response.text))).get("error"):
             raise RequestRefusedError(f"HTTP {response.status_code}: {hide_api_key(self.http, response.text)[:300]}")
-        return dict(json.loads(response.text))
+        return document
 
     def stream(self, route: str, body: dict[str, Any]) -> Streamed:
         """Send one streamed request unchanged, without retries. Raise only if the connection fails."""
