@@ -57,6 +57,14 @@ def test_a_head_is_untied_only_if_it_differs_from_the_embedding(mended, is_train
     assert mended(files)[0].config["tie_word_embeddings"] is not is_trained
 
 
+@pytest.mark.parametrize("has_scales", [False, True])
+def test_experts_saved_under_mxfp4s_names_are_renamed_only_if_they_are_unpacked(mended, has_scales):
+    stem = "model.layers.0.mlp.experts.down_proj"
+    experts = {f"{stem}_blocks": (2, 16, 8)} | ({f"{stem}_scales": (2, 16)} if has_scales else {})
+    _, checkpoint = mended(checkpoint_files() | {"model.safetensors": safetensors(SHAPES | experts)})
+    assert read_shapes(checkpoint.on_disk) == SHAPES | (experts if has_scales else {stem: (2, 16, 8)})
+
+
 def test_a_sound_source_is_left_alone(mended):
     source, checkpoint = mended(checkpoint_files())
     assert (source.mends, checkpoint.rewritten) == ((), {})

@@ -33,6 +33,21 @@ def strip_wrapper_prefix(source: Source, entries: Entries, settings: SourceSetti
     return Mend(f"Removed a training wrapper's name from {len(changed):,} tensors: {old} is {new}.", tensors=changed)
 
 
+def rename_unpacked_experts(source: Source, entries: Entries, settings: SourceSettings) -> Mend | None:
+    """transformers unpacks MXFP4 experts as it loads them, but saves them under the packed tensors' names."""
+    stems = (name.removesuffix("_blocks") for name in entries if name.endswith("_proj_blocks"))
+    changed = {
+        f"{stem}_blocks": stem
+        for stem in stems
+        if entries[f"{stem}_blocks"].dtype in _PLAIN_TYPES and not entries.keys() & {stem, f"{stem}_scales"}
+    }
+    if not changed:
+        return None
+    old, new = min(changed.items())
+    description = f"Renamed {len(changed):,} unquantized tensors that were saved under MXFP4's names: {old} is {new}."
+    return Mend(description, tensors=changed)
+
+
 def drop_quantization_config(source: Source, entries: Entries, settings: SourceSettings) -> Mend | None:
     is_plain = all(entry.dtype in _PLAIN_TYPES for entry in entries.values())
     if not (entries and is_plain and source.text_config.get("quantization_config")):

@@ -9,7 +9,12 @@ from quantship.core.errors import InputError, UnreachableError
 from quantship.recipe.fields import LOCAL_BASE
 from quantship.recipe.model import SourceSettings
 from quantship.source.hub import cached_repo
-from quantship.source.leftovers import drop_quantization_config, strip_wrapper_prefix, untie_trained_head
+from quantship.source.leftovers import (
+    drop_quantization_config,
+    rename_unpacked_experts,
+    strip_wrapper_prefix,
+    untie_trained_head,
+)
 from quantship.source.lora.adapter import PASS_THE_BASE, apply_adapter, is_saved_wrapper, merge_saved_wrapper, name_base
 from quantship.source.lora.config import LoraConfig
 from quantship.source.retrieval import borrow_pooling, keep_bert_pooler
@@ -29,6 +34,7 @@ Mender = Callable[[Source, Entries, SourceSettings], Mend | None]
 # In order: each sees the source as the earlier ones left it.
 MENDERS: tuple[Mender, ...] = (
     strip_wrapper_prefix,
+    rename_unpacked_experts,
     drop_quantization_config,
     untie_trained_head,
     borrow_pooling,
