@@ -2,7 +2,8 @@ import pytest
 
 from quantship.core.locks import gpu_environment
 from quantship.core.machine import free_gpu_bytes, known_targets, target_of, this_machine, track_gpu_memory
-from tests.support.gpus import GIB, gpu, simulate_gpus
+from quantship.memory.machines import machine_for
+from tests.support.gpus import GIB, gpu, simulate_gpus, simulate_machine
 
 
 @pytest.mark.parametrize(
@@ -56,3 +57,18 @@ def test_unified_memory_has_no_peak():
         with track_gpu_memory([0]) as watched:
             assert 0 < free_gpu_bytes(0) <= machine.memory_bytes
         assert watched.peak_bytes is None
+
+
+@pytest.mark.parametrize("name", [name for name, target in known_targets().items() if target.gpu])
+def test_the_machine_that_a_gpu_name_stands_for_is_detected_as_that_target(name):
+    with simulate_machine(name) as machine:
+        assert machine == machine_for(name)
+    target = known_targets()[name]
+    assert target_of(machine) == name
+    assert (machine.gpus[0].has_native_fp4, machine.has_unified_memory) == (target.native_fp4, target.unified_memory)
+    assert (machine.gpus[0].memory_bytes or machine.memory_bytes) / GIB == pytest.approx(target.memory_gib, abs=0.5)
+
+
+def test_unified_memory_is_counted_once():
+    assert machine_for("dgx-spark").combined_memory_bytes == 119 * GIB
+    assert machine_for("2x24GiB").combined_memory_bytes == (2 * 24 + 2 * 64) * GIB

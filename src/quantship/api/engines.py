@@ -13,6 +13,7 @@ from quantship.api.fidelity import CacheTypes
 from quantship.api.fit import FitQuestion, FitReport, SizedModel
 from quantship.api.formats import Context, Format
 from quantship.api.manifest import Manifest, RunEntry, VariantEntry
+from quantship.api.serve import ServeCommand, ServeQuestion
 from quantship.api.usage import Command
 from quantship.core.errors import InputError
 from quantship.core.machine import Machine, SetupCheck, target_of, this_machine
@@ -45,6 +46,13 @@ class Engine(ABC):
     @abstractmethod
     def server(self, weights: Weights, profile: Profile, context: Context, draft: Weights | None = None) -> Server:
         """Return a server that starts when it is first used."""
+
+    def plan_server(self, question: ServeQuestion) -> ServeCommand:
+        """Work out a server's command. `plan` shows it, and the engine's servers must start with the same one.
+
+        Use only the question: not this machine, its environment or a toolchain.
+        """
+        return ServeCommand(question.profile.args, question.profile.env)
 
     def loads(self, format: Format) -> bool:
         return issubclass(format.artifact_type, self.format.artifact_type)

@@ -81,6 +81,16 @@ class Machine(Frozen):
     memory_bytes: int
     gpus: tuple[Gpu, ...]
 
+    @property
+    def has_unified_memory(self) -> bool:
+        """Whether an NVIDIA GPU shares `memory_bytes` with the CPU. A MIG slice has no size either, but does not."""
+        return any(gpu.memory_bytes is None and not gpu.name.endswith(" MIG") for gpu in self.gpus)
+
+    @property
+    def combined_memory_bytes(self) -> int:
+        """The memory of the host and all GPUs, with unified memory counted once."""
+        return self.memory_bytes + sum(gpu.memory_bytes or 0 for gpu in self.gpus)
+
 
 @functools.cache
 def this_machine() -> Machine:
@@ -228,6 +238,17 @@ def free_gpu_bytes(unit: int) -> int:
     return total
 
 
+class TypicalMachine(Frozen):
+    """One GPU as NVML reports it, with its share of a usual host."""
+
+    name: str
+    memory_mib: int | None = None
+    capability: tuple[int, int] | None = None
+    host_gib: int
+    cores: int
+    arch: str = "x86_64"
+
+
 class Target(Frozen):
     """A kind of machine. configs/targets.yaml explains the fields."""
 
@@ -239,6 +260,7 @@ class Target(Frozen):
     vllm_hardware: str | None = None
     prompt_lengths: tuple[int, ...] = (128, 2048, 8192)
     streams: tuple[int, ...] = (4, 16, 64)
+    typical: TypicalMachine | None = None
 
 
 @functools.cache
