@@ -5,10 +5,12 @@ A new engine subclasses `Engine` and `Server` (or `OwnedServer`), and is listed 
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from quantship.api.allow_list import AllowList
 from quantship.api.artifact import Artifact
+from quantship.api.estimates import FileSize, Forecast
 from quantship.api.fidelity import CacheTypes
 from quantship.api.fit import FitQuestion, FitReport, SizedModel
 from quantship.api.formats import Context, Format
@@ -20,9 +22,10 @@ from quantship.core.machine import Machine, SetupCheck, target_of, this_machine
 from quantship.recipe.model import Recipe
 from quantship.recipe.profile import Profile
 from quantship.recipe.serve import EngineServing
-from quantship.serving.server import Needs, Server
+from quantship.serving.server import Needs, Server, Traits
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.source import Source
+from quantship.source.tensors import read_entries
 
 Weights = Artifact | Checkpoint
 
@@ -39,6 +42,8 @@ class Engine(ABC):
     """The names of the files that `render_extra_files` adds to a release folder."""
     start_seconds: ClassVar[float] = 1
     """The typical time until a server is ready, without reading the weights."""
+    lossy_flags: ClassVar[tuple[str, ...]] = ()
+    """The `lossy_flags` of the engine's servers."""
 
     @abstractmethod
     def version(self, context: Context) -> str: ...
@@ -53,6 +58,21 @@ class Engine(ABC):
         Use only the question: not this machine, its environment or a toolchain.
         """
         return ServeCommand(question.profile.args, question.profile.env)
+
+    def predict_model(self, file: str, size: FileSize, forecast: Forecast, context: Context) -> SizedModel | None:
+        """Size the layers of a file that is yet to be built, with no toolchain. None if the source cannot tell."""
+        with suppress(InputError):
+            if entries := read_entries(forecast.source):
+                return self.format.size_source(file, forecast.source, entries, context)
+        return None
+
+    def predict_traits(self, traits: Traits, profile: Profile) -> Traits:
+        """Return what a server's `traits` will be, given the model's own."""
+        return traits
+
+    def force_thinking(self, profile: Profile) -> Profile | None:
+        """Return the profile that a server's `with_forced_thinking` uses, if any."""
+        return None
 
     def loads(self, format: Format) -> bool:
         return issubclass(format.artifact_type, self.format.artifact_type)

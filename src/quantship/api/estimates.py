@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from quantship.core.machine import Machine, known_targets, target_of
+from quantship.memory.layout import Layout
 from quantship.recipe.model import Recipe
 from quantship.serving.server import Traits, read_source_template
 from quantship.source.source import Source, experts_per_layer
@@ -27,6 +28,9 @@ _GPU_BANDWIDTH_SHARE = 0.6
 _GPU_PREFILL_WEIGHTS_PER_BYTE = 30  # a GPU's compute grows roughly with its bandwidth
 _APPLE_PREFILL_WEIGHTS_PER_BYTE = 12
 _UNKNOWN_GPU_GB_S = 500
+_PCIE_BYTES_PER_S = 20e9
+_PAGING_BYTES_PER_S = 2e9
+_BATCH_TOKENS = 512
 _MIN_PREFILL_SECONDS = 0.00002
 _MIN_DECODE_SECONDS = 0.002
 
@@ -39,6 +43,8 @@ class FileSize(NamedTuple):
     bits_per_weight: float
     type_shares: Mapping[str, float] = {}
     """The share of the weights in each tensor type, where it is known."""
+    layout: Layout | None = None
+    """The file's layers, where a dry run has given them."""
 
     @classmethod
     def from_bits(cls, bits: float, shapes: Shapes, other_bytes: int = 0) -> "FileSize":
@@ -145,12 +151,17 @@ class Forecast:
         cpu_bandwidth = min(_BYTES_PER_CORE_S * self.machine_pace, _MAX_CPU_BYTES_PER_S)
         weights_per_byte = _APPLE_PREFILL_WEIGHTS_PER_BYTE if backend == "metal" else _GPU_PREFILL_WEIGHTS_PER_BYTE
         per_cpu_weight = self.cpu.estimate_seconds_per_weight(self.type_shares.get(file, {})) / cores
+        if uses_gpu and machine.gpus:  # for each batch, the CPU's layers are copied to a GPU
+            per_cpu_weight = min(per_cpu_weight, size / self.active_parameters / _PCIE_BYTES_PER_S / _BATCH_TOKENS)
         per_weight = on_gpu / (weights_per_byte * gpu_bandwidth) + (1 - on_gpu) * per_cpu_weight
         per_byte = on_gpu / (_GPU_BANDWIDTH_SHARE * gpu_bandwidth) + (1 - on_gpu) / cpu_bandwidth
         active_bytes = size * self.active_parameters / self.parameters
+        # The layers are read in a cycle, so once the CPU's exceed the main memory, the page cache keeps none of them.
+        is_paged = size > (machine.combined_memory_bytes if uses_gpu else machine.memory_bytes)
+        per_paged_byte = is_paged * (1 if machine.has_unified_memory else 1 - on_gpu) / _PAGING_BYTES_PER_S
         return Speed(
-            max(self.active_parameters * per_weight, _MIN_PREFILL_SECONDS),
-            max(active_bytes * per_byte, _MIN_DECODE_SECONDS),
+            max(self.active_parameters * per_weight + size * per_paged_byte / _BATCH_TOKENS, _MIN_PREFILL_SECONDS),
+            max(active_bytes * (per_byte + per_paged_byte), _MIN_DECODE_SECONDS),
         )
 
 

@@ -27,8 +27,9 @@ class ServeQuestion:
     draft: str | None = None
     """The draft model's path, or in a plan its name."""
     draft_bytes: int = 0
+    projector: str | None = None
+    """The vision tower's path, or in a plan its name, if it is in a file of its own."""
     projector_bytes: int = 0
-    """The size of the vision tower, if that is in a file of its own."""
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,7 @@ class ServeCommand:
     obstacle: QuantshipError | None = None
     """Why this server would not start on the machine. The plan then does without it, or refuses."""
     warnings: tuple[str, ...] = ()
+    exceeds_memory: bool = False
+    """As `Server.exceeds_memory`: such a baseline is not served, and only its logits are computed."""
+    has_room: bool = True
+    """As `Server.has_room_for`: whether the model and the question's `needs` fit the devices whole."""

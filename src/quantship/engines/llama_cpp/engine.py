@@ -7,17 +7,28 @@ from typing import Any
 
 from quantship.api.allow_list import AllowList
 from quantship.api.engines import Engine, Weights
+from quantship.api.estimates import FileSize, Forecast
 from quantship.api.fidelity import CacheTypes
 from quantship.api.fit import DeviceUse, FitQuestion, FitReport, SizedModel, describe_devices, describe_layers
 from quantship.api.formats import Context, Format
 from quantship.api.manifest import Manifest, RunEntry, VariantEntry
+from quantship.api.serve import ServeCommand, ServeQuestion
 from quantship.api.usage import Command, format_command
 from quantship.core.errors import InputError
 from quantship.core.machine import Machine
 from quantship.core.step import label_of
 from quantship.engines.llama_cpp.allowed_flags import ALLOW_LIST
-from quantship.engines.llama_cpp.flags import read_cache_types, retrieval_flags, sets_placement
+from quantship.engines.llama_cpp.command import plan_command
+from quantship.engines.llama_cpp.flags import (
+    LOSSY_FLAGS,
+    apply_profile,
+    force_thinking,
+    read_cache_types,
+    retrieval_flags,
+    sets_placement,
+)
 from quantship.engines.llama_cpp.server import LlamaServer
+from quantship.engines.llama_cpp.sizing import estimate_layout
 from quantship.formats.gguf.artifact import GgufArtifact
 from quantship.formats.gguf.convert import convert_draft, draft_needs_target
 from quantship.formats.gguf.estimate import predict_backend
@@ -30,7 +41,7 @@ from quantship.recipe.model import Recipe
 from quantship.recipe.profile import Profile
 from quantship.recipe.serve import EngineServing
 from quantship.serving.retrieval import EMBEDDINGS, RERANK
-from quantship.serving.server import Needs, Server
+from quantship.serving.server import Needs, Server, Traits
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.gguf_header import TENSOR_TYPES
 from quantship.source.task import Retrieval
@@ -40,6 +51,7 @@ class LlamaCppEngine(Engine):
     name = title = "llama.cpp"
     format = GGUF
     serve_command = "llama-server"
+    lossy_flags = LOSSY_FLAGS
 
     def serving(self, recipe: Recipe) -> EngineServing:
         return recipe.serve.llama_cpp
@@ -76,6 +88,19 @@ class LlamaCppEngine(Engine):
         if isinstance(draft, Checkpoint):
             draft = self._convert_draft(draft, profile, context)
         return LlamaServer(GGUF.toolchain(context), as_gguf(weights), profile, as_gguf(draft) if draft else None)
+
+    def plan_server(self, question: ServeQuestion) -> ServeCommand:
+        return plan_command(question)
+
+    def predict_model(self, file: str, size: FileSize, forecast: Forecast, context: Context) -> SizedModel | None:
+        layout = size.layout or estimate_layout(forecast.source, forecast.shapes, size)
+        return SizedModel(forecast.source.name, file, layout) if layout else None
+
+    def predict_traits(self, traits: Traits, profile: Profile) -> Traits:
+        return apply_profile(traits, profile)
+
+    def force_thinking(self, profile: Profile) -> Profile | None:
+        return force_thinking(profile)
 
     def fit(self, model: SizedModel, question: FitQuestion) -> FitReport:
         layout, gpus, reserve = model.layout, question.gpus, question.reserve_bytes

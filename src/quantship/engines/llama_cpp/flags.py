@@ -1,10 +1,13 @@
 """Reads llama-server's settings from a profile, and chooses the context size flags that it does not set."""
 
+from dataclasses import replace
+
 from quantship.api.fidelity import CacheTypes
 from quantship.memory.layout import Workload
 from quantship.recipe.profile import Profile
+from quantship.serving.profiles import add_thinking_flags, sets_template_thinking
 from quantship.serving.retrieval import MAX_TEXT_TOKENS
-from quantship.serving.server import Needs
+from quantship.serving.server import Needs, Traits, read_flag_template
 from quantship.source.task import Retrieval
 
 # Keyed by the flag's environment variable, without the LLAMA_ARG_ prefix.
@@ -67,6 +70,26 @@ def read_cache_types(profile: Profile) -> CacheTypes | None:
         *(read_setting(profile, name) or _DEFAULT_CACHE.keys for name in ("CACHE_TYPE_K", "CACHE_TYPE_V"))
     )
     return None if cache == _DEFAULT_CACHE else cache
+
+
+def apply_profile(traits: Traits, profile: Profile) -> Traits:
+    """Return a model's traits as the profile's context size and chat template change them."""
+    traits = replace(traits, context_tokens=request_tokens(profile, traits.context_tokens))
+    if traits.retrieval:
+        return replace(traits, is_chat=False, can_see=False, chat_template=None)
+    own_template = read_flag_template(read_template_setting(profile))
+    is_chat = traits.is_chat or bool(own_template)
+    return Traits(traits.context_tokens, is_chat, is_chat and traits.can_see, own_template or traits.chat_template)
+
+
+def force_thinking(profile: Profile, *, has_reasoning_flag: bool = True) -> Profile | None:
+    """Return the profile with thinking turned on, or None if it already sets thinking."""
+    is_set = read_setting(profile, "REASONING") not in (None, "auto", "-1")
+    if is_set or read_setting(profile, "THINK_BUDGET") == "0" or sets_template_thinking(profile):
+        return None
+    if has_reasoning_flag:
+        return add_thinking_flags(profile, ("--reasoning", "on"))
+    return add_thinking_flags(profile, ("--chat-template-kwargs", '{"enable_thinking": true}'))
 
 
 def context_flags(profile: Profile, needs: Needs) -> list[object]:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -13,6 +12,8 @@ from quantship.api.artifact import Artifact
 from quantship.api.fidelity import CacheTypes, Control, FileAccess, FileContents, Reference, SourceComparison
 from quantship.api.findings import Blame, Fidelity
 from quantship.api.fine_tune import PredictsTopTokens, TopTokens, Window
+from quantship.api.fit import SizedModel
+from quantship.api.serve import ServeQuestion
 from quantship.api.surprise import ChatFrame, Passage, ScoredText, ScoresPassages
 from quantship.core import progress
 from quantship.core.errors import BadArtifactError, InputError, ToolError
@@ -21,16 +22,16 @@ from quantship.core.machine import CPU
 from quantship.core.process import Job, describe_exit
 from quantship.core.store import Store
 from quantship.corpus.text import Text
+from quantship.engines.llama_cpp.command import LEAST_SERVED_TOKENS, build_command, count_other_bytes
 from quantship.engines.llama_cpp.flags import (
     LOSSY_FLAGS,
-    context_flags,
+    apply_profile,
     disables_gpus,
+    force_thinking,
     plan_workload,
     read_cache_types,
     read_setting,
     read_template_setting,
-    request_tokens,
-    retrieval_flags,
     sets_placement,
 )
 from quantship.engines.llama_cpp.source_logits import compare_with_source
@@ -42,22 +43,16 @@ from quantship.formats.gguf.memory import read_artifact_layout
 from quantship.formats.gguf.placement import ModelPlacer
 from quantship.formats.gguf.toolchain import LlamaCpp
 from quantship.memory.split import Placement
+from quantship.recipe.model import Recipe
 from quantship.recipe.profile import Profile
 from quantship.serving.dialect import APPLY_TEMPLATE, Dialect
 from quantship.serving.launch import Address, Launch
 from quantship.serving.owned import LiveServer, OwnedServer, find_error_line, is_crash, is_out_of_memory, strip_folders
-from quantship.serving.server import Needs, Traits, read_flag_template, read_gguf_template
+from quantship.serving.server import Needs, Traits, read_gguf_template
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.task import read_gguf_retrieval
 
-_LEAST_SERVED_TOKENS = 4096
 _STOCK_TYPES = ("Q4_K_M", "Q4_0")
-# A projector or draft model needs this multiple of its file size, with its caches and buffers.
-_EXTRA_MODEL_FACTOR = 1.5
-# Any other method goes to --spec-type as it is.
-_SPECULATIVE_TYPES = {"ngram": "ngram-simple", "draft_model": "draft-simple"} | {
-    method: f"draft-{method}" for method in ("mtp", "dflash", "dspark", "eagle3")
-}
 _BAD_TEMPLATE = re.compile(r"common_chat_templates_init: error: .*|chat template parsing error.*")
 # The most specific pattern comes first.
 _LOAD_ERRORS = (
@@ -102,22 +97,15 @@ class LlamaServer(OwnedServer, FileAccess, ScoresPassages, PredictsTopTokens):
         self._is_placed = not sets_placement(self.profile)
 
     def traits(self) -> Traits:
-        return self._traits
+        return apply_profile(self._own_traits, self.profile)
 
     def with_profile(self, profile: Profile) -> "LlamaServer":
         return LlamaServer(self.llama, self.artifact, profile, self.draft if profile.speculative else None)
 
     def with_forced_thinking(self) -> "LlamaServer | None":
-        profile = self.profile
-        is_set = (
-            read_setting(profile, "REASONING") not in (None, "auto", "-1")
-            or read_setting(profile, "THINK_BUDGET") == "0"
-        )
-        if is_set or self._sets_template_thinking():
-            return None
         is_older = self.llama.settings.is_fork and "--reasoning " not in self.llama.usage("llama-server")
-        flags = ("--chat-template-kwargs", '{"enable_thinking": true}') if is_older else ("--reasoning", "on")
-        return self.with_profile(self._thinking_profile(flags))
+        profile = force_thinking(self.profile, has_reasoning_flag=not is_older)
+        return self.with_profile(profile) if profile else None
 
     def inputs(self) -> dict[str, object]:
         optional = {
@@ -130,41 +118,24 @@ class LlamaServer(OwnedServer, FileAccess, ScoresPassages, PredictsTopTokens):
 
     @contextmanager
     def launch(self, address: Address, scratch: Path, needs: Needs | None) -> Iterator[Launch]:
-        llama, projector = self.llama, self.artifact.projector
-        placer = self.placer(needs or Needs(_LEAST_SERVED_TOKENS, pictures=True))
-        context: list[object] = []
-        if not needs and llama.uses_gpu and placer.is_placed and read_setting(self.profile, "CTX_SIZE") is None:
-            least_tokens = min(_LEAST_SERVED_TOKENS, self.traits().context_tokens or sys.maxsize)
-            placer = placer.with_the_largest_context(least_tokens)
-            context = ["--ctx-size", placer.load.context_tokens * placer.load.slots]
-            if self._memory_grows_with_slots():
-                # llama-server's default of four slots would not fit.
-                context += ["--parallel", placer.load.slots]
-        self._placement = placer.placement()
-        command = [llama.tool("llama-server"), "--model", self.artifact.path]
-        model = self.traits().retrieval
-        command += retrieval_flags(model, self.profile, self.traits().context_tokens) if model else ["--jinja"]
-        command += [*placer.flags(self._placement), *context]
-        # With a projector, the server does not accept token ids as a prompt.
-        if projector and (needs is None or needs.pictures):
-            command += ["--mmproj", projector.path]
-        env, key = {}, None
-        if needs:
-            command += [*context_flags(self.profile, needs), "--check-tensors"]
-            # Turn off the prompt cache in RAM. A fork would reject an unknown flag, but ignores an unknown variable.
-            env["LLAMA_ARG_CACHE_RAM"] = "0"
-        elif key := os.environ.get("LLAMA_API_KEY"):
-            env["LLAMA_API_KEY"] = key
-        command += [*self._speculative_flags(), *self.profile.args]
+        llama, placer = self.llama, self.placer(needs)
+        planned, self._placement = build_command(
+            self._ask(needs), placer.sizes, placer.read_free_gpu_bytes(), llama.working_threads
+        )
+        if planned.obstacle:
+            raise planned.obstacle
+        command = [llama.tool("llama-server"), "--model", self.artifact.path, *planned.args]
         command += ["--alias", address.model_name, "--host", address.host, "--port", address.port]
+        env, key = placer.env(), None
+        if not needs and (key := os.environ.get("LLAMA_API_KEY")):
+            env["LLAMA_API_KEY"] = key
         timeout = llama.settings.timeout_s, "llama_cpp.timeout_s"
         explain = partial(_explain_failed_start, artifact=self.artifact, profile=self.profile, for_the_gate=bool(needs))
-        yield Launch("llama-server", command, env | placer.env() | self.profile.env, address, *timeout, explain, key)
+        yield Launch("llama-server", command, {**env, **planned.env}, address, *timeout, explain, key)
 
-    def placer(self, needs: Needs) -> ModelPlacer:
-        others = (self.artifact.projector if needs.pictures else None, self.draft)
-        other_bytes = round(_EXTRA_MODEL_FACTOR * sum(other.size_bytes for other in others if other))
-        return ModelPlacer(self.llama, self.artifact, plan_workload(self.profile, needs), other_bytes, self._is_placed)
+    def placer(self, needs: Needs | None) -> ModelPlacer:
+        load = plan_workload(self.profile, needs or Needs(LEAST_SERVED_TOKENS))
+        return ModelPlacer(self.llama, self.artifact, load, count_other_bytes(self._ask(needs)), self._is_placed)
 
     def is_crowded(self, needs: Needs) -> bool:
         is_automatic = self.llama.settings.gpu_layers is None
@@ -247,23 +218,26 @@ class LlamaServer(OwnedServer, FileAccess, ScoresPassages, PredictsTopTokens):
         return blame_for_weights(self.artifact)
 
     @cached_property
-    def _traits(self) -> Traits:
-        contents, profile = read_contents(self.artifact), self.profile
-        if model := read_gguf_retrieval(read_gguf(self.artifact)):
-            return Traits(request_tokens(profile, contents.context_tokens), False, False, retrieval=model)
-        own_template = read_flag_template(read_template_setting(profile))
-        is_chat = contents.has_chat_template or bool(own_template)
-        return Traits(
-            request_tokens(profile, contents.context_tokens),
-            is_chat,
-            is_chat and self.artifact.projector is not None,
-            own_template or read_gguf_template(self.artifact.path),
-        )
+    def _own_traits(self) -> Traits:
+        contents, artifact = read_contents(self.artifact), self.artifact
+        tokens = contents.context_tokens if isinstance(contents.context_tokens, int) else None
+        template, retrieval = read_gguf_template(artifact.path), read_gguf_retrieval(read_gguf(artifact))
+        return Traits(tokens, contents.has_chat_template, artifact.projector is not None, template, retrieval)
 
-    def _memory_grows_with_slots(self) -> bool:
-        """Whether the model has recurrent or sliding-window layers, which need memory for each slot in any case."""
-        layers = read_artifact_layout(self.artifact).layers
-        return any(layer.recurrence or (layer.attention and layer.attention.window_tokens) for layer in layers)
+    def _ask(self, needs: Needs | None) -> ServeQuestion:
+        artifact, draft, projector = self.artifact, self.draft, self.artifact.projector
+        return ServeQuestion(
+            SizedModel(artifact.model, artifact.variant, read_artifact_layout(artifact)),
+            self._own_traits,
+            self.profile,
+            Recipe().model_copy(update={"llama_cpp": self.llama.settings}),
+            self.llama.machine,
+            needs,
+            draft=str(draft.path) if draft else None,
+            draft_bytes=draft.size_bytes if draft else 0,
+            projector=str(projector.path) if projector else None,
+            projector_bytes=projector.size_bytes if projector else 0,
+        )
 
     def _lock_device(self, needs: Needs) -> AbstractContextManager[None]:
         return self.placer(needs).device()
@@ -284,19 +258,6 @@ class LlamaServer(OwnedServer, FileAccess, ScoresPassages, PredictsTopTokens):
         self.stop()
         self._is_placed = False
         return super()._start(job, needs)
-
-    def _speculative_flags(self) -> list[object]:
-        if not (speculative := self.profile.speculative):
-            return []
-        kind = _SPECULATIVE_TYPES.get(speculative.method, speculative.method)
-        flags: list[object] = ["--spec-type", kind, "--spec-draft-n-max", speculative.tokens]
-        if speculative.method == "ngram":
-            # llama-server drafts nothing if the draft is shorter than the n-gram that it looks up.
-            size = speculative.tokens
-            flags += ["--spec-ngram-simple-size-n", min(size, 3), "--spec-ngram-simple-size-m", size]
-        if self.draft:
-            flags += ["--model-draft", self.draft.path]
-        return flags
 
 
 def _explain_failed_start(

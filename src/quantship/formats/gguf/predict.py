@@ -119,7 +119,8 @@ def _predict_sizes(
         is_made = kind == BASELINE == baseline.declared_type
         gguf = baseline if is_made else predict_quant(store, llama, model, paths, kind, recipe.gguf)
         tensors = list(gguf.tensors.values())
-        sizes[name] = FileSize(header_bytes + data_bytes(gguf), bits_per_weight(tensors), type_shares(tensors))
+        size_bytes = header_bytes + data_bytes(gguf)
+        sizes[name] = FileSize(size_bytes, bits_per_weight(tensors), type_shares(tensors), read_layout(gguf))
     return sizes
 
 
