@@ -38,7 +38,7 @@ RUN if command -v nvcc; then backend=cuda; else backend=cpu; fi \
 FROM worker AS cpu
 CMD ["prefect", "worker", "start", "--pool", "quantship-cpu"]
 
-# Add --build-arg BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04. Use a devel image: without nvcc, llama.cpp runs on the CPU.
+# Add --build-arg BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04. The build takes nvcc from this devel image.
 FROM worker AS cuda
 RUN nvcc --version
 CMD ["quantship", "doctor"]

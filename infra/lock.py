@@ -11,7 +11,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TOOLCHAINS = ("llama-cpp", "modelopt", "vllm")
+TOOLCHAINS = ("cuda", "llama-cpp", "modelopt", "vllm")
 PLATFORMS = ("x86_64-manylinux_2_35", "aarch64-manylinux_2_35", "aarch64-apple-darwin")
 HEADER = "# Generated from pyproject.toml by `make locks`.\n"
 

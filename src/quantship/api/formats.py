@@ -186,6 +186,10 @@ class Format(ABC):
         """Return why `builder` cannot build the variant from this source."""
         return None
 
+    def require_setup(self, recipe: Recipe, machine: Machine) -> None:
+        """Raise InputError if this machine's driver or compilers rule out the format's tools. Install nothing."""
+        return
+
     def warnings(self, variant: str, source: Source, recipe: Recipe, builder: Machine) -> list[str]:
         return []
 

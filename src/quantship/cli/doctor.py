@@ -9,10 +9,12 @@ from rich.text import Text
 
 from quantship.cli.options import DoctorOptions
 from quantship.cli.terminal import make_console, print_json
+from quantship.core.driver import check_driver
 from quantship.core.errors import ExitStatus
 from quantship.core.files import home_folder, toolchains_folder
 from quantship.core.machine import LOCKED_PLATFORMS, Machine, SetupCheck, this_machine
 from quantship.core.process import without_credentials
+from quantship.core.triton_setup import check_triton
 from quantship.core.units import format_bytes
 from quantship.registry import ENGINES, FORMATS
 from quantship.release.mlflow.experiment import tracking_uri
@@ -40,6 +42,8 @@ def _check_machine(machine: Machine) -> Iterator[SetupCheck]:
             "platform", "problem", f"{machine.platform}; quantship supports only {', '.join(LOCKED_PLATFORMS)}"
         )
     yield SetupCheck("processor", "ok", f"{machine.cpu}, {machine.cores} cores, {format_bytes(machine.memory_bytes)}")
+    yield from check_driver(machine)
+    yield from check_triton(machine)
     for format in FORMATS:
         yield from format.check_setup(machine)
     for engine in ENGINES:

@@ -20,6 +20,8 @@ from quantship.core.process import COUNTER, Command, Job, Meter
 MARKER = "finished.json"
 FORMAT_VERSION = 1
 _PACKAGE = Path(__file__).parents[1]
+# On a GPU, torch would compile a Triton kernel for every model's RoPE, which fails without Python's headers.
+_PLAIN_KERNELS = {"TORCH_DISABLE_NATIVE_JIT": "1"}
 PIP_DOWNLOAD = Meter(r"Progress (?P<done>\d+) of (?P<total>\d+)\n|Installing collected packages")
 
 
@@ -165,4 +167,5 @@ def script_environment() -> Iterator[dict[str, str]]:
 def run_script(job: Job, python: Path, script: str, arguments: Command, env: Mapping[str, str]) -> None:
     """Run a script with a toolchain's Python. `script` is a path relative to the quantship package."""
     with script_environment() as imports:
-        job.run(Path(script).name, [python, _PACKAGE / script, *arguments], env=imports | dict(env), meter=COUNTER)
+        env = imports | _PLAIN_KERNELS | dict(env)
+        job.run(Path(script).name, [python, _PACKAGE / script, *arguments], env=env, meter=COUNTER)

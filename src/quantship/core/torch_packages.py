@@ -8,6 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from quantship.core import progress
+from quantship.core.driver import list_dropped_gpus
 from quantship.core.errors import ToolError
 from quantship.core.machine import this_machine
 from quantship.core.process import Job, tool_environment
@@ -33,8 +34,12 @@ _STUB_RESULT, _STUB_TEXT = "35", '(long) "CUDA is not installed"'
 
 
 def needs_cuda() -> bool:
-    """Return whether torch needs CUDA: on a GPU machine, or in a container image, which may later run on one."""
-    return bool(this_machine().gpus) or is_portable()
+    """Return whether torch needs CUDA: on a GPU machine, or in a container image, which may later run on one.
+
+    With a GPU that its CUDA has dropped, torch would choose the GPU and then fail at the first kernel.
+    """
+    machine = this_machine()
+    return (bool(machine.gpus) and not list_dropped_gpus(machine, _LOCK)) or is_portable()
 
 
 def torch_folder(*, with_cuda: bool) -> ToolchainFolder:

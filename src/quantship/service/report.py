@@ -247,7 +247,7 @@ def _join_targets(lead_outcome: Outcome, by_target: Mapping[str, Measured]) -> O
             whole = whole.with_notes([NotRun(check=f"gate on {target}", reason=part.obstacle.cause)])
             continue
         machine = None if by_target[target] is lead else by_target[target].machine
-        # Without nvcc, llama.cpp runs on the CPU of a machine with GPUs, and the CPU's own job may have that run.
+        # A recipe can keep llama.cpp on the CPU of a machine with GPUs, and the CPU's own job may have that run.
         places = {(run.engine, run.target) for run in whole.runs}
         runs = [run for run in part.runs if run.is_rejected or (run.engine, run.target) not in places]
         known = {*whole.findings, *whole.not_run}

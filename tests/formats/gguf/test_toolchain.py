@@ -12,7 +12,7 @@ from quantship.core.errors import InputError
 from quantship.core.machine import Gpu, this_machine
 from quantship.core.toolchain import Lock
 from quantship.formats.gguf import format as gguf_format
-from quantship.formats.gguf import toolchain_build
+from quantship.formats.gguf import toolchain_build, toolchain_cuda
 from quantship.formats.gguf.toolchain import ensure_llama_cpp
 from quantship.formats.gguf.toolchain_build import (
     choose_backend,
@@ -31,14 +31,14 @@ TREE = {"CMakeLists.txt": b"", "convert_hf_to_gguf.py": b"", "conversion/llama.p
 H100 = (Gpu(name="NVIDIA H100", memory_bytes=80 << 30),)
 
 
-@pytest.mark.parametrize("name", ["llama-cpp", "modelopt", "vllm"])
+@pytest.mark.parametrize("name", ["cuda", "llama-cpp", "modelopt", "vllm"])
 def test_each_lock_pins_its_dependency_group_and_names_no_host(name):
     group = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"][name]
     lock = Lock(name)
     assert lock.requirements == group
     for requirement in group:
         package, _, version = requirement.partition(";")[0].partition("==")
-        assert lock.version_of(package).startswith(version)
+        assert lock.version_of(package.partition("[")[0]).startswith(version)
     assert all(re.match(r"#|[\w.-]+==[\w.+]+( ;|$)", line) for line in lock.path.read_text().splitlines())
 
 
@@ -72,20 +72,23 @@ def test_a_git_revision_is_a_branch_a_tag_or_a_commit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("platform", "gpus", "nvcc", "cmake_args", "backend"),
+    ("platform", "gpus", "cmake_args", "backend"),
     [
-        ("linux-x86_64", H100, "/bin/nvcc", (), "cuda"),
-        ("linux-x86_64", H100, None, (), "cpu"),
-        ("linux-x86_64", (), "/bin/nvcc", (), "cpu"),
-        ("linux-x86_64", H100, "/bin/nvcc", ("-DGGML_CUDA=OFF",), "cpu"),
-        ("darwin-arm64", (), None, (), "metal"),
+        ("linux-x86_64", H100, (), "cuda"),
+        ("linux-aarch64", H100, ("-DGGML_CUDA_FA=OFF",), "cuda"),
+        ("linux-x86_64", (), (), "cpu"),
+        ("linux-x86_64", H100, ("-DGGML_CUDA=OFF",), "cpu"),
+        ("linux-x86_64", H100, ("-DGGML_CUDA:BOOL=false",), "cpu"),
+        ("linux-x86_64", H100, ("-D", "GGML_CUDA=0"), "cpu"),
+        ("linux-x86_64", H100, ("-DGGML_CUDA=OFF", "-DGGML_CUDA=ON"), "cuda"),
+        ("darwin-arm64", (), (), "metal"),
     ],
 )
-def test_the_backend_follows_the_machine(monkeypatch, platform, gpus, nvcc, cmake_args, backend):
-    monkeypatch.setattr(toolchain_build, "find_nvcc", lambda: nvcc)
+def test_the_backend_follows_the_machine(monkeypatch, platform, gpus, cmake_args, backend):
+    monkeypatch.setattr(toolchain_cuda, "list_own_compilers", list)
     machine = this_machine().model_copy(update={"platform": platform, "gpus": gpus})
     assert choose_backend(machine, cmake_args) == backend
-    options = cmake_options(backend, cmake_args)
+    options = cmake_options(backend, ())
     assert ("-DGGML_CUDA=ON" in options, "-DGGML_METAL=ON" in options) == (backend == "cuda", backend == "metal")
 
 
@@ -121,6 +124,7 @@ def test_only_the_pinned_cpu_build_is_grouped_and_a_stock_compile_follows_its_fa
     tmp_path, monkeypatch, backend, cmake_args, is_pinned, grouped
 ):
     monkeypatch.setenv("QUANTSHIP_TOOLCHAINS", str(tmp_path / "toolchains"))
+    monkeypatch.setattr(toolchain_cuda, "list_own_compilers", list)
     cmake = b'#!/bin/sh\necho "$@" >> calls; case "$*" in *llama-cpp.cmake*) exit 1; esac'
     for program in write_files(tmp_path / "bin", {"cmake": cmake, "ninja": b"#!/bin/sh"}).iterdir():
         program.chmod(0o755)

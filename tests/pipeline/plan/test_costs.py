@@ -134,10 +134,9 @@ def test_a_draft_counts_as_download_and_as_gguf_and_a_missing_one_is_left_out(es
     assert estimate("Q4_K_M", serve=serve).disk_bytes - without.disk_bytes == pytest.approx(2 * 512_000, rel=0.02)
 
 
-def test_the_hours_grow_with_the_depth_and_fall_on_a_faster_machine(estimate, monkeypatch):
+def test_the_hours_grow_with_the_depth_and_fall_on_a_faster_machine(estimate):
     hours = [estimate("Q4_K_M", gate={"depth": depth}).hours for depth in ("static", "quick", "standard", "soak")]
     assert hours == sorted(set(hours))
-    monkeypatch.setattr("quantship.formats.gguf.toolchain_build.find_nvcc", lambda: "nvcc")
     large = {name: [65536, 16384] for name in MLP}
     gpus = [(Gpu(name=name, memory_bytes=24 << 30),) for name in ("NVIDIA GeForce RTX 3090", "NVIDIA H200")]
     machines = [CPU.model_copy(update={"cores": 16, "gpus": each}) for each in ((), *gpus)]

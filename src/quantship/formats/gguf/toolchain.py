@@ -11,11 +11,11 @@ from typing import ClassVar
 
 import yaml
 
-from quantship.core import progress
-from quantship.core.errors import ToolError
+from quantship.core.driver import find_driver_fault
+from quantship.core.errors import InputError, ToolError
 from quantship.core.files import CONFIGS, sha256_json
 from quantship.core.locks import core_share, held_cores
-from quantship.core.machine import CPU, Machine, target_of, this_machine
+from quantship.core.machine import CPU, Machine, SetupCheck, target_of, this_machine
 from quantship.core.parallel import in_background
 from quantship.core.process import Command, Job, tool_environment
 from quantship.core.toolchain import Lock, ToolchainFolder, create_venv, interpreter, pip, python_in, run_script
@@ -27,10 +27,13 @@ from quantship.formats.gguf.toolchain_build import (
     choose_backend,
     compile_tools,
     fetch_revision,
+    read_cmake_variables,
     read_commit,
     read_tree,
     require_compiler,
 )
+from quantship.formats.gguf.toolchain_cuda import choose_cuda_compiler, ensure_cuda_compiler, wheels_folder
+from quantship.formats.gguf.toolchain_offload import require_cuda_device
 from quantship.recipe.model import LlamaCppSettings
 
 LOCK = Lock("llama-cpp")
@@ -145,9 +148,10 @@ def ensure_llama_cpp(settings: LlamaCppSettings, backend: Backend | None = None)
 def installing_llama_cpp(settings: LlamaCppSettings, backend: Backend | None = None) -> Iterator[LlamaCpp]:
     """Yield as soon as the converter works. The tools are compiled beside the block, and are ready when it ends."""
     machine = this_machine()
-    backend = backend or choose_backend(machine, settings.cmake_args)
-    if machine.gpus and backend == "cpu" and not settings.cmake_args:
-        progress.note("llama.cpp will run on the CPU: there is a GPU, but no nvcc. Install the CUDA toolkit.")
+    backend = backend or require_backend(machine, settings)
+    if backend == "cuda":
+        require_compiler()
+        ensure_cuda_compiler(machine, read_cmake_variables(settings.cmake_args))
     own_tree = None
     commit: str | None = _read_pin()["llama_cpp_commit"]
     if settings.path:
@@ -165,14 +169,63 @@ def installing_llama_cpp(settings: LlamaCppSettings, backend: Backend | None = N
         torch.result()
         environment.ensure("install llama.cpp's converter", lambda job: _install(job, source, settings.packages))
         bin_folder = build_folder(tree, backend, settings.cmake_args).path / "bin"
-        yield LlamaCpp(settings, tree, commit, python_in(environment.path), bin_folder, backend, machine)
+        llama = LlamaCpp(settings, tree, commit, python_in(environment.path), bin_folder, backend, machine)
+        yield llama
+    if backend == "cuda" and llama.uses_gpu and machine.gpus:
+        require_cuda_device(llama.tool("llama-server"))
+
+
+def require_backend(machine: Machine, settings: LlamaCppSettings) -> Backend:
+    """Return the backend to compile on this machine. Raise InputError instead of leaving its GPU unused."""
+    backend = choose_backend(machine, settings.cmake_args)
+    if backend == "cuda":
+        try:
+            if fault := find_driver_fault(machine):
+                raise fault
+            choose_cuda_compiler(machine, read_cmake_variables(settings.cmake_args))
+        except InputError:
+            if settings.gpu_layers != 0:
+                raise
+            return "cpu"
+    return backend
+
+
+def check_gpu(machine: Machine) -> Iterator[SetupCheck]:
+    """Yield the lines of `quantship doctor` on the GPU, and on whether llama.cpp can use it."""
+    backend, names = choose_backend(machine), ", ".join(gpu.name for gpu in machine.gpus)
+    if backend == "cpu":
+        yield SetupCheck("GPU", "ok", "none; everything runs on the CPU")
+        return
+    yield SetupCheck("GPU", "ok", f"{names or machine.cpu}, through {backend}")
+    if backend != "cuda":
+        return
+    try:
+        compiler = choose_cuda_compiler(machine, {})
+        if build := _find_pinned_build():
+            require_cuda_device(build / "bin" / "llama-server")
+    except InputError as error:
+        yield SetupCheck("CUDA build", "problem", f"{error.cause} {error.next_step}")
+        return
+    origin = compiler.nvcc
+    if compiler.is_from_wheels:
+        state = "installed" if wheels_folder().is_finished else "which the first release installs"
+        origin = f"the nvcc in NVIDIA's wheels, {state}"
+    yield SetupCheck("CUDA build", "ok", " ".join([f"with {origin}.", *compiler.passed_over]))
 
 
 def pinned_is_built() -> bool:
+    return _environment_folder(()).is_finished and _find_pinned_build() is not None
+
+
+def _find_pinned_build() -> Path | None:
     source = _source_folder()
-    if not source.is_finished or not _environment_folder(()).is_finished:
-        return False
-    return build_folder(read_tree(source.path / _PINNED_TREE), choose_backend(this_machine()), ()).is_finished
+    if not source.is_finished:
+        return None
+    try:
+        build = build_folder(read_tree(source.path / _PINNED_TREE), choose_backend(this_machine()), ())
+    except InputError:  # no nvcc can work
+        return None
+    return build.path if build.is_finished else None
 
 
 def _read_pin() -> dict[str, str]:

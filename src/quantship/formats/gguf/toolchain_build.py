@@ -12,9 +12,10 @@ from typing import Literal
 from quantship.core import progress
 from quantship.core.errors import InputError, ToolError
 from quantship.core.files import CONFIGS, sha256_file, sha256_json
-from quantship.core.machine import Machine, cpu_features, this_machine
+from quantship.core.machine import Machine, cpu_features, free_memory_bytes, this_machine
 from quantship.core.process import COUNTER, Job, Meter, tool_environment, without_credentials
 from quantship.core.toolchain import ToolchainFolder, is_portable
+from quantship.formats.gguf.toolchain_cuda import choose_cuda_compiler
 
 CONVERTER = "convert_hf_to_gguf.py"
 _CONVERTER_PARTS = ("conversion", "gguf-py/gguf")
@@ -40,6 +41,7 @@ _OPTIONS = (
 _PORTABLE = ("-DGGML_NATIVE=OFF", "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--allow-shlib-undefined")
 _GROUPS = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={CONFIGS / 'toolchains' / 'llama-cpp.cmake'}"
 _BYTES_PER_COMPILER = 2 << 30
+_CMAKE_FALSE = ("", "0", "OFF", "NO", "N", "FALSE", "IGNORE", "NOTFOUND")
 
 
 @dataclass(frozen=True)
@@ -166,18 +168,17 @@ def require_compiler() -> None:
         )
 
 
-def find_nvcc() -> str | None:
-    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
-    names = [os.environ.get("CUDACXX"), "nvcc", *(f"{home}/bin/nvcc" for home in homes if home)]
-    return next(filter(None, (shutil.which(name) for name in names if name)), None)
+def read_cmake_variables(cmake_args: Sequence[str]) -> dict[str, str]:
+    """Read -DNAME=VALUE in all its spellings. As in CMake, the last value wins."""
+    return dict(re.findall(r"^-D\s*(\w+)(?::\w+)?=(.*)$", "\n".join(cmake_args), re.MULTILINE))
 
 
 def choose_backend(machine: Machine, cmake_args: Sequence[str] = ()) -> Backend:
-    """Choose CUDA only with both a GPU and nvcc: a CUDA build does not start without a driver."""
-    turned_off = {arg.upper().removesuffix("=OFF") for arg in cmake_args if arg.upper().endswith("=OFF")}
-    if machine.platform == "darwin-arm64" and "-DGGML_METAL" not in turned_off:
+    """Choose from the hardware and the recipe alone, since `machine` may be another one than this."""
+    turned_off = {name for name, value in read_cmake_variables(cmake_args).items() if value.upper() in _CMAKE_FALSE}
+    if machine.platform == "darwin-arm64" and "GGML_METAL" not in turned_off:
         return "metal"
-    return "cuda" if machine.gpus and find_nvcc() and "-DGGML_CUDA" not in turned_off else "cpu"
+    return "cuda" if machine.gpus and "GGML_CUDA" not in turned_off else "cpu"
 
 
 def cmake_options(backend: Backend, cmake_args: Sequence[str]) -> list[str]:
@@ -187,7 +188,7 @@ def cmake_options(backend: Backend, cmake_args: Sequence[str]) -> list[str]:
         f"-DGGML_METAL={'ON' if backend == 'metal' else 'OFF'}",
     ]
     if backend == "cuda":
-        options.append(f"-DCMAKE_CUDA_COMPILER={find_nvcc()}")
+        options += choose_cuda_compiler(this_machine(), read_cmake_variables(cmake_args)).cmake_options
     if is_portable():
         options += _PORTABLE
     return [*options, *cmake_args]
@@ -211,7 +212,9 @@ def compile_tools(
     def run(job: Job, *more_options: str) -> None:
         options = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={ninja}", *cmake_options(backend, cmake_args), *more_options]
         job.run("cmake", [python_bin / "cmake", "--fresh", "-S", tree.folder, "-B", ".", *options])
-        jobs = max(1, min(machine.cores, machine.memory_bytes // _BYTES_PER_COMPILER))
+        # A GPU's host is often shared, and with unified memory the models of other jobs are in this memory too.
+        memory_bytes = free_memory_bytes() if backend == "cuda" else machine.memory_bytes
+        jobs = max(1, min(machine.cores, memory_bytes // _BYTES_PER_COMPILER))
         job.run("The compiler", [ninja, "-j", jobs, *TOOLS], meter=COUNTER)
 
     def build(job: Job) -> None:
