@@ -187,6 +187,7 @@ def check_driver(machine: Machine) -> Iterator[SetupCheck]:
         else:
             yield SetupCheck("driver", "ok", driver.describe())
     elif nvml_error := _find_nvml_error():
-        # A container that was given no GPU still sees the host's cards.
-        if nvml_error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND or _has_nvidia_card():
+        # Only a warning, since a container that was given no GPU still sees the host's cards.
+        has_library = nvml_error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+        if has_library or _has_nvidia_card():
             yield SetupCheck("driver", "warning", f"{nvml_error}, so no NVIDIA GPU is used. {_RELOAD}")

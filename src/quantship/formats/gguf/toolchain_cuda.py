@@ -21,11 +21,12 @@ LOCK = Lock("cuda")
 DEFAULT_HOME = "/usr/local/cuda"
 ASK_FOR_CPU = "For a CPU build of llama.cpp, put -DGGML_CUDA=OFF in the recipe's llama_cpp.cmake_args."
 _STUB_ERROR = 34  # CUDA_ERROR_STUB_LIBRARY
-# Has what a mismatch with the host's compiler or libc breaks, and is linked to the libraries that ggml needs.
+# Includes what a mismatch with the host compiler or libc breaks, and the parts of the toolkit that ggml needs.
 _PROBE = """
 #include <cmath>
 #include <functional>
 #include <cublas_v2.h>
+#include <nvml.h>
 __global__ void kernel() {}
 int main() { kernel<<<1, 1>>>(); }
 """
