@@ -112,6 +112,10 @@ class Engine(ABC):
         """Whether the engine can serve the unquantized model as a baseline."""
         return True
 
+    def require_setup(self, recipe: Recipe, machine: Machine) -> None:
+        """Raise InputError if this machine's driver or compilers rule out the engine. Install nothing."""
+        return
+
     def prepare(self, variants: Sequence[str], target: str, context: Context) -> None:
         """Install the engine and check the recipe's flags, before anything is downloaded."""
         return

@@ -169,9 +169,9 @@ def find_cuda_mismatch(machine: Machine, lock: Lock, user: str) -> InputError | 
     )
 
 
-def require_cuda(machine: Machine, lock: Lock, user: str) -> None:
+def require_cuda(machine: Machine, lock: Lock, user: str, alternative: str) -> None:
     if error := find_cuda_mismatch(machine, lock, user):
-        raise InputError(error.cause, f"{error.next_step} {USE_THE_CPU}")
+        raise InputError(error.cause, f"{error.next_step} {alternative}")
 
 
 def check_driver(machine: Machine) -> Iterator[SetupCheck]:

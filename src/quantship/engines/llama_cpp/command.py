@@ -17,6 +17,7 @@ from quantship.engines.llama_cpp.flags import (
     sets_placement,
 )
 from quantship.formats.gguf.estimate import predict_backend
+from quantship.formats.gguf.toolchain_offload import LOG_BUFFERS
 from quantship.memory.placer import Placer, list_offload_flags
 from quantship.memory.split import MAX_GPUS, Placement
 from quantship.serving.server import Needs
@@ -103,6 +104,8 @@ def build_command(
         args.append("--check-tensors")
         # Turn off the prompt cache in RAM. A fork would reject an unknown flag, but ignores an unknown variable.
         env["LLAMA_ARG_CACHE_RAM"] = "0"
+        if predict_backend(question.recipe, question.machine) == "cuda":
+            env |= LOG_BUFFERS
     args += [*_list_speculative_flags(question), *profile.args]
     return ServeCommand(tuple(map(str, args)), env | profile.env, obstacle), placement
 

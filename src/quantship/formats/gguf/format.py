@@ -43,8 +43,15 @@ from quantship.formats.gguf.quantize import (
     split,
 )
 from quantship.formats.gguf.quantized_source import adapt_defaults, checkpoint_to_convert, source_to_convert
-from quantship.formats.gguf.toolchain import LlamaCpp, ensure_llama_cpp, installing_llama_cpp, pinned_is_built
-from quantship.formats.gguf.toolchain_build import choose_backend, find_compiler, require_checkout
+from quantship.formats.gguf.toolchain import (
+    LlamaCpp,
+    check_gpu,
+    ensure_llama_cpp,
+    installing_llama_cpp,
+    pinned_is_built,
+    require_backend,
+)
+from quantship.formats.gguf.toolchain_build import find_compiler, require_checkout
 from quantship.formats.gguf.tune.goal import Kld, Stock, parse_goal
 from quantship.formats.gguf.tune.tune import repair_gguf, tune
 from quantship.formats.gguf.tune.tuner import Tuner
@@ -174,6 +181,9 @@ class GgufFormat(GgufFiles, BaselineFormat):
                     recipe,
                 )
 
+    def require_setup(self, recipe: Recipe, machine: Machine) -> None:
+        require_backend(machine, recipe.llama_cpp)
+
     def warnings(self, variant: str, source: Source, recipe: Recipe, builder: Machine) -> list[str]:
         lost = describe_lost_rope_scaling(source.text_config)
         return [f"A GGUF cannot hold config.json's {lost}."] if lost else []
@@ -208,7 +218,7 @@ class GgufFormat(GgufFiles, BaselineFormat):
     def check_setup(self, machine: Machine) -> list[SetupCheck]:
         is_built = pinned_is_built()
         state = "built" if is_built else "not built yet; the first release builds it"
-        return [_check_gpu(machine), _check_compiler(is_built), SetupCheck("llama.cpp", "ok", state)]
+        return [*check_gpu(machine), _check_compiler(is_built), SetupCheck("llama.cpp", "ok", state)]
 
     def uses_calibration_text(self, recipe: Recipe) -> bool:
         return recipe.gguf.imatrix == "compute" or recipe.may_tune
@@ -304,15 +314,6 @@ GGUF = GgufFormat()
 def as_gguf(weights: object) -> GgufArtifact:
     assert isinstance(weights, GgufArtifact)
     return weights
-
-
-def _check_gpu(machine: Machine) -> SetupCheck:
-    backend, names = choose_backend(machine), ", ".join(gpu.name for gpu in machine.gpus)
-    if backend != "cpu":
-        return SetupCheck("GPU", "ok", f"{names or machine.cpu}, through {backend}")
-    if names:
-        return SetupCheck("GPU", "warning", f"{names} will go unused: install the CUDA toolkit, or set CUDA_HOME")
-    return SetupCheck("GPU", "ok", "none; everything runs on the CPU")
 
 
 def _check_compiler(is_built: bool) -> SetupCheck:

@@ -15,8 +15,10 @@ from quantship.api.findings import GateReport, Notes, report_of
 from quantship.api.fit import SizedModel
 from quantship.api.formats import Built, Context, Coverage, Files, Format, VariantSpec
 from quantship.api.manifest import Manifest, RunEntry, VariantEntry
-from quantship.core.errors import InputError, QuantshipError
+from quantship.core.driver import USE_THE_CPU, require_cuda
+from quantship.core.errors import InputError, Problems, QuantshipError
 from quantship.core.machine import Machine, SetupCheck
+from quantship.core.triton_setup import require_triton
 from quantship.formats.gguf.artifact import GgufArtifact
 from quantship.formats.gguf.format import GGUF, REPO_KIND, GgufFiles, as_gguf
 from quantship.formats.gguf.tune.choices import UNQUANTIZED
@@ -33,7 +35,7 @@ from quantship.formats.modelopt.estimate import (
 )
 from quantship.formats.modelopt.export import QUANT_CONFIG, Export, open_export, read_export_contents
 from quantship.formats.modelopt.layers import find_obstacle, list_warnings
-from quantship.formats.modelopt.toolchain import ModelOpt, ensure_modelopt, modelopt_is_built
+from quantship.formats.modelopt.toolchain import LOCK, ModelOpt, ensure_modelopt, modelopt_is_built
 from quantship.recipe.model import Recipe
 from quantship.recipe.variants import CHECKPOINT_VARIANTS, MODELOPT_VARIANTS, NVFP4, NVFP4_GGUF
 from quantship.source.dequantize import dequantize_checkpoint
@@ -45,6 +47,15 @@ from quantship.source.tensors import Entries, Shapes
 class _MadeWithModelOpt(Format):
     def check_machine(self, variant: str, source: Source, recipe: Recipe, builder: Machine) -> QuantshipError | None:
         return find_obstacle(variant, source, recipe, builder)
+
+    def require_setup(self, recipe: Recipe, machine: Machine) -> None:
+        problems = Problems()
+        if not any(package.startswith("torch") for package in recipe.modelopt.packages):
+            with problems.collect():
+                require_cuda(machine, LOCK, "ModelOpt", f"Or choose only GGUF types with --quant. {USE_THE_CPU}")
+        with problems.collect():
+            require_triton(machine)
+        problems.raise_any()
 
     def warnings(self, variant: str, source: Source, recipe: Recipe, builder: Machine) -> list[str]:
         return list_warnings(variant, source, recipe, builder)
