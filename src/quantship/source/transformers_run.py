@@ -1,7 +1,9 @@
 """Runs a script that loads the source's weights in transformers, or says why that cannot be done here."""
 
 import json
+import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -21,9 +23,13 @@ from quantship.source.staging import stage_checkpoint
 from quantship.source.tensors import read_entries
 
 RESULT = "result.json"
-# Memory needed in addition to the weights: torch itself, the logits, and one layer in float32.
+# Memory needed in addition to the weights of a whole model: torch itself, the logits, and activations.
 _FIXED_BYTES, _WORKING_SHARE = 1.5e9, 1.2
 _SINGLE_EXPERT = re.compile(r"\.experts\.\d+\.")
+# For a run by layer: torch itself, and the bytes for each weight outside the layers and in the largest layer. Those
+# cover a weight in float32, its stored copy, and the logits or the copies from stacking experts.
+_TORCH_BYTES, _CUDA_BYTES, _OUTSIDE_BYTES, _LAYER_BYTES = 0.4e9, 1.1e9, 6, 8
+_LAYER = re.compile(r"(.*?\.)?\d+\.")
 
 
 class CannotRunError(Exception):
@@ -44,16 +50,21 @@ def run_in_transformers(
     request: Mapping[str, object],
     weight_bytes: int | None = None,
     needed_bytes: int | None = None,
+    *,
+    by_layer: bool = False,
 ) -> tuple[Output, dict[str, Any]]:
     """Run `script` as a step, and return its output and result.json.
 
     If transformers does not support the model, that outcome is cached too. Crashes and out-of-memory errors are not.
+    `by_layer` is for a script that uses scripts/layered_model.py, and so needs memory for one layer only.
     """
     if checkpoint.source.is_gguf:
         raise RefusedError(
             "The source is a GGUF, and this step needs a transformers checkpoint. "
             "Give the checkpoint that it was made from."
         )
+    if by_layer:
+        needed_bytes = _estimate_layered_bytes(checkpoint)
     needed = needed_bytes or _FIXED_BYTES + _WORKING_SHARE * (weight_bytes or _count_resident_bytes(checkpoint))
     _require_memory(needed, total_memory_bytes(), "the machine has", "Use a machine with more memory.")
     checkpoint = dequantize_checkpoint(store, checkpoint)
@@ -79,6 +90,14 @@ def run_in_transformers(
     if "refusal" in result:
         raise RefusedError(_explain_refusal(result, checkpoint, allow_code, toolchain))
     return output, result
+
+
+def _estimate_layered_bytes(checkpoint: Checkpoint) -> int:
+    weights = Counter[str]()
+    for name, entry in dequantize_entries(checkpoint.source, read_entries(checkpoint.on_disk) or {}).items():
+        weights[layer[0] if (layer := _LAYER.match(name)) else ""] += math.prod(entry.shape)
+    fixed = _TORCH_BYTES + (_CUDA_BYTES if this_machine().gpus else 0)
+    return round(fixed + _OUTSIDE_BYTES * weights.pop("", 0) + _LAYER_BYTES * max(weights.values(), default=0))
 
 
 def _count_resident_bytes(checkpoint: Checkpoint) -> int:

@@ -127,7 +127,7 @@ def test_a_reference_from_another_model_gives_no_figure(emulate, tmp_path):
         emulate("w4a4", reference=StoredFile(path, 0, "another model"))
 
 
-def test_a_model_that_does_not_fit_in_memory_is_refused(emulate, monkeypatch):
-    monkeypatch.setattr("quantship.source.transformers_run.total_memory_bytes", lambda: 10**9)
-    with pytest.raises(CannotRunError, match=r"the machine has 1\.0 GB"):
+def test_a_model_with_a_layer_that_does_not_fit_in_memory_is_refused(emulate, monkeypatch):
+    monkeypatch.setattr("quantship.source.transformers_run.total_memory_bytes", lambda: 10**8)
+    with pytest.raises(CannotRunError, match=r"the machine has 0\.1 GB"):
         emulate("w4a4")

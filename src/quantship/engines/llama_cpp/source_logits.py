@@ -60,6 +60,7 @@ def compare_with_source(
             step,
             "engines/llama_cpp/scripts/source_logits.py",
             request | {"text": str(text.file.path)},
+            by_layer=True,
         )
     except CannotRunError as error:
         return _report_not_run(compute_reference(store, llama, baseline, text), str(error))

@@ -51,9 +51,11 @@ def emulate_export(export: Export, context: Context, toolchain: Toolchain, refer
             "first_scored": text.first_scored,
         },
     }
-    inputs = {"export": export.digest, "reference": reference.sha256 if reference else text.inputs, "method": 3}
+    inputs = {"export": export.digest, "reference": reference.sha256 if reference else text.inputs, "method": 4}
     step, allow_code = Step("emulate", checkpoint.name, export.variant, inputs), context.recipe.source.allow_code
-    _, result = run_in_transformers(context.store, toolchain, checkpoint, allow_code, step, _SCRIPT, request)
+    _, result = run_in_transformers(
+        context.store, toolchain, checkpoint, allow_code, step, _SCRIPT, request, by_layer=True
+    )
     if not result["is_finite"]:
         raise unscorable_error(NOT_FINITE)
     fidelity, control = (Fidelity(method="emulated", **result[name]) for name in ("export", "control"))

@@ -9,19 +9,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors
 import torch
 import transformers
 
-from quantship.source.scripts import divergence, quoting
+from quantship.source.scripts import quoting
 
 Request = dict[str, Any]
 # The rest of a device is for activations.
 SHARE_FOR_WEIGHTS = 0.7
 # These errors depend on the machine's free memory, GPU or disk, so they are not cached as results.
 _SHORTAGES = ("memory", "CUDA error", "on the same device", "No space left", "quota exceeded")
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class UnknownArchitectureError(Exception):
@@ -53,8 +52,8 @@ def has_own_code(checkpoint: Path) -> bool:
     return json.loads((checkpoint / "config.json").read_bytes()).get("model_type") not in transformers.CONFIG_MAPPING
 
 
-def load(checkpoint: Path, request: Request) -> Any:
-    """Load the model on the CPU: in float32 if that fits in memory, and otherwise in its stored dtype."""
+def load(checkpoint: Path, request: Request, dtype: Any = None) -> Any:
+    """Load the model on the CPU: by default in float32 if that fits in memory, and otherwise in its stored dtype."""
     config, is_custom = json.loads((checkpoint / "config.json").read_bytes()), has_own_code(checkpoint)
     if is_custom and not config.get("auto_map"):
         raise UnknownArchitectureError(f"version {transformers.__version__} has no {config.get('model_type')}")
@@ -65,7 +64,7 @@ def load(checkpoint: Path, request: Request) -> Any:
     options = {} if is_custom else {"experts_implementation": "eager"}
     model, report = model_class.from_pretrained(
         checkpoint,
-        dtype=torch.float32 if fits else _stored_dtype(checkpoint),
+        dtype=dtype or (torch.float32 if fits else _stored_dtype(checkpoint)),
         trust_remote_code=is_custom and request["allow_code"],
         output_loading_info=True,
         **options,
@@ -81,7 +80,7 @@ def _stored_dtype(checkpoint: Path) -> Any:
         with safetensors.safe_open(path, "pt") as file:
             for tensor in map(file.get_slice, file.keys()):
                 counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
-    return _FLOATS.get(max(counts, key=counts.__getitem__, default=""), "auto")
+    return FLOATS.get(max(counts, key=counts.__getitem__, default=""), "auto")
 
 
 def require_all_weights(report: dict[str, Any]) -> None:
@@ -91,29 +90,11 @@ def require_all_weights(report: dict[str, Any]) -> None:
 
 
 def fits_the_gpu(model: Any) -> bool:
-    size = sum(weight.nbytes for weight in model.parameters())
-    return bool(torch.cuda.is_available() and size <= SHARE_FOR_WEIGHTS * torch.cuda.mem_get_info()[0])
+    return has_gpu_room(sum(weight.nbytes for weight in model.parameters()))
 
 
-def compute_in_float32(model: Any) -> None:
-    """Move each layer to the device in float32 only while it runs, so that any model that loads can be scored."""
-    layers = list(layers_of(model))
-    layer_weights = {id(weight) for layer in layers for weight in layer.parameters()}
-    for tensor in (*(weight for weight in model.parameters() if id(weight) not in layer_weights), *model.buffers()):
-        tensor.data = _to_device_float32(tensor)
-    stored: dict[Any, Any] = {}
-
-    def load_layer(layer: Any, _: Any) -> None:
-        for weight in layer.parameters():
-            stored[weight], weight.data = weight.data, _to_device_float32(weight)
-
-    def unload_layer(layer: Any, *_: Any) -> None:
-        for weight in layer.parameters():
-            weight.data = stored.pop(weight)
-
-    for layer in layers:
-        layer.register_forward_pre_hook(load_layer)
-        layer.register_forward_hook(unload_layer)
+def has_gpu_room(weight_bytes: int) -> bool:
+    return bool(torch.cuda.is_available() and weight_bytes <= SHARE_FOR_WEIGHTS * torch.cuda.mem_get_info()[0])
 
 
 def layers_of(module: Any) -> Iterator[Any]:
@@ -121,40 +102,6 @@ def layers_of(module: Any) -> Iterator[Any]:
     for child in module.children():
         is_layer = isinstance(module, torch.nn.ModuleList) and not isinstance(child, torch.nn.ModuleList)
         yield from [child] if is_layer else layers_of(child)
-
-
-def _to_device_float32(tensor: Any) -> Any:
-    moved = tensor.data.to(device())
-    return moved.float() if moved.is_floating_point() else moved
-
-
-def scored_logits(model: Any, chunks: list[list[int]], vocab_size: int) -> Iterator[tuple[Any, Any]]:
-    """Yield each chunk's logits and true next tokens, at the positions that llama-perplexity scores."""
-    for number, tokens in enumerate(chunks):
-        print(f"[{number}/{len(chunks)}]")
-        first = len(tokens) // 2
-        yield compute_logits(model, tokens, first, vocab_size), np.array(tokens[first + 1 :])
-
-
-def compute_logits(model: Any, tokens: list[int], first: int, vocab_size: int) -> divergence.Array:
-    """Return the logits from the position `first` on, except the last one's, which has no next token."""
-    output = model(input_ids=torch.tensor([tokens], device=device()), use_cache=False)
-    logits: divergence.Array = output.logits[0, first:-1, :vocab_size].float().cpu().numpy()
-    # A converter may pad the vocabulary.
-    if missing := vocab_size - logits.shape[1]:
-        logits = np.pad(logits, ((0, 0), (0, missing)), constant_values=-np.inf)
-    return logits
-
-
-def kld_from(reference: dict[str, Any], model: Any) -> float:
-    """Return the mean KL divergence from a reference.npz. NaN or infinite logits give infinity."""
-    chunks = enumerate(scored_logits(model, reference["chunks"].tolist(), int(reference["vocab_size"])))
-    threads = torch.get_num_threads()
-    try:
-        rows = divergence.join(divergence.compare(logits, reference, number, threads) for number, (logits, _) in chunks)
-    except divergence.NotFiniteError:
-        return math.inf
-    return max(0.0, float(rows["kld"].mean()))
 
 
 def run(work: Callable[[Path, Request], dict[str, Any]]) -> None:

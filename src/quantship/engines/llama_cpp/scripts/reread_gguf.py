@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, modeling_gguf_pytorch_utils, mode
 from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
 from transformers.integrations.gguf import GGUF_CONFIG_ARCHS, read_gguf_metadata
 
-from quantship.source.scripts import source_model
+from quantship.source.scripts import layered_model, source_model
 
 # llama.cpp refuses to load a file in which one of these is wrong.
 SHAPE_KEYS = ("attention.key_length", "attention.value_length", "vocab_size")
@@ -63,8 +63,7 @@ def work(_: Path, request: dict[str, Any]) -> dict[str, Any]:
         path.parent, gguf_file=path.name, vocab_size=vocab_size, dtype=torch.float32, output_loading_info=True
     )
     source_model.require_all_weights(report)
-    source_model.compute_in_float32(model.eval())
-    return {"kld": source_model.kld_from(reference, model), "unread": list_ignored(path)}
+    return {"kld": layered_model.from_whole(model.eval()).measure_kld(reference), "unread": list_ignored(path)}
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ found among its parameters by their values.
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from quantship.formats.modelopt.scripts import small_floats
 from quantship.formats.modelopt.scripts.small_floats import E4M3_MAX, NVFP4_MAX, Tensor
+from quantship.source.scripts.layered_model import LayeredModel
 from quantship.source.scripts.source_model import NotEmulableError
 
 Stored = dict[str, Any]
@@ -75,39 +77,76 @@ def read(stored: Stored, row: int | None = None) -> Tensor:
     return torch.from_numpy(data).view(dtype).reshape(count, width)
 
 
-class QuantizedModel(TorchFunctionMode):  # type: ignore[misc]
-    """Replaces the model's weights. As a context manager, it also rounds layer inputs and the KV cache."""
+class QuantizedModel:
+    """Replaces each layer's weights as it is loaded. A pass over the source, if there is one first, finds them."""
 
-    def __init__(self, model: Any, matrices: list[Matrix]) -> None:
-        super().__init__()
-        _untie_output(model, matrices)
-        self.places = dict(_locate(model, matrices))
-        self.groups: defaultdict[str, list[Matrix]] = defaultdict(list)
+    def __init__(self, layered: LayeredModel, matrices: list[Matrix]) -> None:
+        self.layered, self._matrices = layered, matrices
+        self.is_control = False
+        self.inputs: dict[int, Matrix] = {}
+        self.keys: dict[int, Matrix] = {}
+        """Both are by the id of the parameter that holds the matrix."""
+        self._places: dict[Matrix, Place] = {}
+        self._held: dict[int, list[Matrix]] = {}
+        self._by_first_row: defaultdict[int, list[Matrix]] = defaultdict(list)
         for matrix in matrices:
-            if (matrix.codes or matrix.kv_scales) and matrix not in self.places:
-                raise NotEmulableError(f"transformers rearranges the weights of {matrix.name}")
-            if matrix.codes:
-                self.groups[matrix.group].append(matrix)
-        self.inputs = {id(place.weight): matrix for matrix, place in self.places.items() if matrix.input_scale}
-        self.keys = {id(place.weight): matrix for matrix, place in self.places.items() if matrix.kv_scales}
-        self.input_peaks: dict[str, float] = {}
-        """By input group: the largest input, as a multiple of the largest value that its scale can represent."""
-        self.rounded_caches: set[str] = set()
-        self._is_control = False
-        self._key_projection: Matrix | None = None
-        self._copied: set[int] = set()
+            self._by_first_row[_fingerprint(read(matrix.source, 0)[0])].append(matrix)
+        _untie_output(layered.model, matrices)
+        self._held[id(layered.model.get_input_embeddings().weight)] = []
+        layered.edit_weights(self._locate)
 
     def load_export(self) -> None:
-        self._is_control = False
-        self._replace_weights(_decode_export)
+        self._require_places()
+        self.is_control = False
+        self.layered.edit_weights(partial(self._replace_weights, _decode_export))
 
     def load_control(self) -> None:
         """Round the source plainly. Each activation scale then comes from the peak of the input that it rounds."""
-        self._is_control = True
-        self._replace_weights(_round_source)
+        self._require_places()
+        self.is_control = True
+        self.layered.edit_weights(partial(self._replace_weights, _round_source))
+
+    def _locate(self, weights: list[Any]) -> None:
+        """Find matrices as consecutive rows of these parameters. Equal ones are taken in the order of the layers."""
+        for weight in (weight for weight in weights if weight.dim() in (2, 3) and id(weight) not in self._held):
+            found = dict(_match_rows(weight, self._by_first_row, is_transposed=False))
+            if not found and weight.dim() == 3:
+                found = dict(_match_rows(weight, self._by_first_row, is_transposed=True))
+            self._places |= found
+            self._held[id(weight)] = list(found)
+            self.inputs |= {id(weight): matrix for matrix in found if matrix.input_scale}
+            self.keys |= {id(weight): matrix for matrix in found if matrix.kv_scales}
+
+    def _require_places(self) -> None:
+        for matrix in (matrix for matrix in self._matrices if matrix.codes or matrix.kv_scales):
+            unseen = (each for each in self.layered.layers if self._held.keys().isdisjoint(map(id, each.parameters())))
+            while matrix not in self._places:
+                if (layer := next(unseen, None)) is None:
+                    raise NotEmulableError(f"transformers rearranges the weights of {matrix.name}")
+                self.layered.load(layer)
+
+    def _replace_weights(self, compute: Callable[[list[Matrix], Any], Iterator[Tensor]], weights: list[Any]) -> None:
+        groups: defaultdict[str, list[Matrix]] = defaultdict(list)
+        for matrix in (matrix for weight in weights for matrix in self._held.get(id(weight), ()) if matrix.codes):
+            groups[matrix.group].append(matrix)
+        for group in groups.values():
+            for matrix, values in zip(group, compute(group, self.layered.device), strict=True):
+                self._places[matrix].get_rows()[: len(values)] = values
+
+
+class RoundedPass(TorchFunctionMode):  # type: ignore[misc]
+    """A context manager for one chunk's forward pass, which rounds layer inputs and the KV cache."""
+
+    def __init__(self, quantized: QuantizedModel) -> None:
+        super().__init__()
+        self.inputs, self.keys, self._is_control = quantized.inputs, quantized.keys, quantized.is_control
+        self.input_peaks: dict[str, float] = {}
+        """By input group: the largest input, as a multiple of the largest value that its scale can represent."""
+        self.rounded_caches: set[str] = set()
+        self._key_projection: Matrix | None = None
 
     def require_rounded_inputs(self) -> None:
-        """Fail if a forward pass multiplied by a quantized matrix in a way that this class does not intercept."""
+        """Fail if the pass multiplied by a quantized matrix in a way that this class does not intercept."""
         if missed := [matrix.name for matrix in self.inputs.values() if matrix.input_group not in self.input_peaks]:
             raise NotEmulableError(f"transformers does not run {missed[0]} as a linear layer")
 
@@ -137,28 +176,20 @@ class QuantizedModel(TorchFunctionMode):  # type: ignore[misc]
             scale = _scale_to(values, E4M3_MAX) if self._is_control else declared
             yield small_floats.round_to_fp8(values.float(), scale).to(values.dtype)
 
-    def _replace_weights(self, compute: Callable[[list[Matrix]], Iterator[Tensor]]) -> None:
-        for group in self.groups.values():
-            for matrix, values in zip(group, compute(group), strict=True):
-                weight = self.places[matrix].weight
-                if id(weight) not in self._copied:  # it may be mapped from the source's file
-                    weight.data = weight.data.clone(memory_format=torch.contiguous_format)
-                    self._copied.add(id(weight))
-                self.places[matrix].get_rows()[: len(values)] = values
 
-
-def _decode_export(group: list[Matrix]) -> Iterator[Tensor]:
+def _decode_export(group: list[Matrix], device: Any) -> Iterator[Tensor]:
     shared = max(matrix.weight_scale for matrix in group)
     for matrix in group:
         assert matrix.codes
+        codes = read(matrix.codes).to(device)
         if matrix.block_scales:
-            yield small_floats.decode_nvfp4(read(matrix.codes), read(matrix.block_scales), shared)
+            yield small_floats.decode_nvfp4(codes, read(matrix.block_scales).to(device), shared)
         else:
-            yield _share_fp8_scale(read(matrix.codes).float() * matrix.weight_scale, matrix.weight_scale, shared)
+            yield _share_fp8_scale(codes.float() * matrix.weight_scale, matrix.weight_scale, shared)
 
 
-def _round_source(group: list[Matrix]) -> Iterator[Tensor]:
-    sources = [read(matrix.source).float() for matrix in group]
+def _round_source(group: list[Matrix], device: Any) -> Iterator[Tensor]:
+    sources = [read(matrix.source).to(device).float() for matrix in group]
     scales = [_scale_to(values, NVFP4_MAX if group[0].block_scales else E4M3_MAX) for values in sources]
     for matrix, values, scale in zip(group, sources, scales, strict=True):
         if matrix.block_scales:
@@ -185,20 +216,7 @@ def _untie_output(model: Any, matrices: list[Matrix]) -> None:
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings().weight
     is_quantized = any(matrix.codes and tuple(matrix.source["shape"]) == embedding.shape for matrix in matrices)
     if is_quantized and head is not None and head.weight is embedding:
-        head.weight = torch.nn.Parameter(embedding.data)
-
-
-def _locate(model: Any, matrices: list[Matrix]) -> Iterator[tuple[Matrix, Place]]:
-    """Find each matrix as consecutive rows of a parameter. Equal matrices are taken in the order of the layers."""
-    by_first_row: defaultdict[int, list[Matrix]] = defaultdict(list)
-    for matrix in matrices:
-        by_first_row[_fingerprint(read(matrix.source, 0)[0])].append(matrix)
-    embedding = model.get_input_embeddings().weight
-    for weight in (weight for weight in model.parameters() if weight.dim() in (2, 3) and weight is not embedding):
-        found = list(_match_rows(weight, by_first_row, is_transposed=False))
-        if not found and weight.dim() == 3:
-            found = list(_match_rows(weight, by_first_row, is_transposed=True))
-        yield from found
+        head.weight = torch.nn.Parameter(embedding.data.clone())
 
 
 def _match_rows(
@@ -224,4 +242,4 @@ def _starts_with(rows: Tensor, stored: Stored) -> bool:
 
 
 def _fingerprint(row: Tensor) -> int:
-    return hash(row.bfloat16().view(torch.int16).numpy().tobytes())
+    return hash(row.bfloat16().cpu().view(torch.int16).numpy().tobytes())

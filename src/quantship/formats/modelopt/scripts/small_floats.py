@@ -28,7 +28,7 @@ def round_to_nvfp4(values: Tensor, global_scale: float) -> Tensor:
 
 
 def decode_nvfp4(packed: Tensor, block_scales: Tensor, global_scale: float) -> Tensor:
-    blocks = _E2M1_PAIRS.index_select(0, packed.flatten().int()).reshape(*block_scales.shape, BLOCK)
+    blocks = _E2M1_PAIRS.to(packed.device).index_select(0, packed.flatten().int()).reshape(*block_scales.shape, BLOCK)
     return blocks.mul_(block_scales.float()[..., None] * global_scale).flatten(1)
 
 
