@@ -52,7 +52,7 @@ def documents(release_factory, monkeypatch):
     with ScriptedServer(answer_well) as server:
         yield "check", printed("check", "--endpoint", server.url, "--depth", "quick")
     monkeypatch.setattr(stream, "_BURST_SHARE", 0)  # a scripted server answers faster than any model
-    with ScriptedServer(lambda body: Turn("word " * 99)) as server:
+    with ScriptedServer(lambda body: Turn("word " * 99), word_s=0.002) as server:
         sizes = ("--prompt-tokens", 64, "--output-tokens", 8, "--streams", 2, "--prompt-lengths", 32)
         yield "bench", printed("bench", "--endpoint", server.url, *sizes)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from quantship.api.findings import Fidelity, errors_in, report_of
+from quantship.api.speed import GpuUse
 from quantship.api.stages import StageContext, Trial
 from quantship.core.errors import InputError
 from quantship.core.store import Store
@@ -131,5 +132,6 @@ def test_a_speed_is_compared_with_the_last_one_of_the_same_lengths_and_target(re
 
     assert earlier(decode_tokens_per_s=1) == before
     assert earlier() is None  # the very same measurement
-    for other in ({"variant": "Q2_K"}, {"target": "h100"}, {"prompt_tokens": 64}):
+    two = GpuUse(count=2, offloaded_share=1, peak_memory_bytes=None)
+    for other in ({"variant": "Q2_K"}, {"target": "h100"}, {"prompt_tokens": 64}, {"gpus": two}):
         assert earlier(decode_tokens_per_s=1, **other) is None

@@ -10,6 +10,9 @@ from pydantic import Field
 
 from quantship.core.models import Frozen
 
+VOID = "The measurement is void:"
+"""Begins the reason for a figure that is missing because the client was the limit."""
+
 
 class OtherLoad(Frozen):
     """Other programs' use of the machine during a measurement, where it was enough to slow the server."""
@@ -29,6 +32,9 @@ class OtherLoad(Frozen):
 
 LoadMark = Annotated[OtherLoad | None, Field(exclude_if=lambda load: load is None)]
 """Set on a figure that was measured on a busy machine, and is therefore unreliable."""
+
+GpuFigure = Annotated[float | None, Field(exclude_if=lambda figure: figure is None)]
+"""Left out where the GPUs, or what they read, are not known."""
 
 
 class Latency(Frozen):
@@ -60,6 +66,12 @@ class SweepPoint(Frozen):
     time_to_first_token: Latency | None = None
     time_between_tokens: Latency | None = None
     gpus: GpuUse | None = None
+    output_tokens_per_s_per_gpu: GpuFigure = None
+    """Total throughput, over the number of GPUs that the server computed on."""
+    bandwidth_share: GpuFigure = None
+    """The decode speed as a share of the limit that the GPUs' memory bandwidth sets."""
+    streams_at_once: Annotated[int | None, Field(exclude_if=lambda count: count is None)] = None
+    """The most streams that decoded at the same time. Set only if the others had to wait."""
     other_load: LoadMark = None
 
 
@@ -104,6 +116,8 @@ class Speed(Frozen):
     time_to_first_token: Latency | None = None
     time_between_tokens: Latency | None = None
     gpus: GpuUse | None = None
+    decode_tokens_per_s_per_gpu: GpuFigure = None
+    bandwidth_share: GpuFigure = None
     other_load: LoadMark = None
     """Background load during the single-stream measurement. Each point of a sweep records its own."""
     sweep: tuple[SweepPoint, ...] = ()
@@ -111,6 +125,10 @@ class Speed(Frozen):
     by_prompt_length: tuple[SweepPoint, ...] = ()
     speculation: tuple[SpeedUp, ...] = ()
     not_measured: tuple[Gap, ...] = ()
+
+    @property
+    def gpu_count(self) -> int:
+        return self.gpus.count if self.gpus else 0
 
     @property
     def any_other_load(self) -> OtherLoad | None:

@@ -29,14 +29,8 @@ from quantship.recipe.load import load_recipe
 from quantship.recipe.model import Recipe
 from quantship.recipe.serve import Speculation
 from quantship.registry import ENGINES
-from quantship.release.card.table import (
-    BUSY,
-    BUSY_NOTE,
-    busy_mark,
-    describe_gpus,
-    make_speculation_table,
-    make_sweep_table,
-)
+from quantship.release.card.speed import describe_gpus, list_notes, make_tables
+from quantship.release.card.table import busy_mark
 from quantship.serving.server import Server
 from quantship.stages.speed.limits import check_minimum_speed, warn_of_unreliable_speed
 
@@ -158,13 +152,13 @@ def _print_speed(console: Console, server: Server, speed: Speed) -> None:
     )
     if sentence := describe_gpus(speed):
         console.print(sentence)
-    for table in filter(None, (make_sweep_table(speed), make_speculation_table(speed))):
+    for table in make_tables(speed):
         shown = Table(*(Column(heading, justify="right") for heading in table[0]), box=box.SIMPLE_HEAD)
         for row in table[1:]:
             shown.add_row(*row)
         console.print(shown, soft_wrap=False)
-    if speed.any_other_load:
-        console.print(f"{BUSY} {BUSY_NOTE}")
+    for note in list_notes(speed):
+        console.print(note)
     if server.is_external:
         console.print("Other load on the endpoint may lower these speeds; quantship cannot detect it.", style="dim")
     if not (speed.is_tight or speed.other_load):

@@ -137,8 +137,8 @@ def _find_closest_run(manifest: Manifest, baseline: RunEntry) -> RunEntry | None
 
 
 def _are_comparable(theirs: Speed, own: Speed) -> bool:
-    requests = {(speed.prompt_tokens, speed.output_tokens) for speed in (theirs, own)}
-    return len(requests) == 1 and theirs.decode_tokens_per_s != own.decode_tokens_per_s
+    setups = {(speed.prompt_tokens, speed.output_tokens, max(speed.gpu_count, 1)) for speed in (theirs, own)}
+    return len(setups) == 1 and theirs.decode_tokens_per_s != own.decode_tokens_per_s
 
 
 def _list_hashes(entry: VariantEntry) -> set[str]:

@@ -54,7 +54,7 @@ def decide(
     coverage, report = _compute_coverage(outcome, recipe, builder), combine_reports(outcome, recipe, builder)
     if not (runs and outcome.runs[0].report):
         report = report.adding([_GATE_NOT_REACHED])
-    if not (runs and runs[0].is_timed):
+    if not runs or _NOT_TIMED in runs[0].not_run:
         report = report.adding([_NOT_TIMED])
     if outcome.passed and not scored and recipe.gate.depth != "static":
         report = report.adding([_NOT_SCORED_WARNING])
@@ -242,7 +242,9 @@ def _make_run_entry(run: Run) -> RunEntry:
             "transcripts": run.transcripts,
         }
     )
-    return entry if entry.is_timed else entry.model_copy(update={"not_run": (*entry.not_run, _NOT_TIMED)})
+    if entry.is_timed or any(note.check == _NOT_TIMED.check for note in entry.not_run):
+        return entry
+    return entry.model_copy(update={"not_run": (*entry.not_run, _NOT_TIMED)})
 
 
 def _merge_run_notes(runs: Sequence[RunEntry]) -> Iterator[Finding | NotRun]:

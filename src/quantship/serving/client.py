@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, as_completed
+from contextlib import ExitStack
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -14,8 +15,9 @@ from typing import Any, TypeVar
 import httpx
 import tenacity
 
+from quantship.core.parallel import check_interruption
 from quantship.serving.dialect import GENERIC, Dialect
-from quantship.serving.exchange import Exchange
+from quantship.serving.exchange import Answer, Exchange
 from quantship.serving.reply import PartialReply, Reply
 from quantship.serving.stalls import StallDetector, max_tokens_of
 
@@ -31,7 +33,7 @@ _OPTIONAL_FIELDS = re.compile(
 )
 _LONGEST_PAUSE_SECONDS = 60
 _TICK_SECONDS = 0.05
-# Poll less often in a benchmark: with hundreds of streams on a CPU, polling takes CPU time from the engine.
+# Poll less often in a benchmark, where polling delays the thread that takes the times.
 _TIMING_TICK_SECONDS = 0.25
 _cancellation: ContextVar[threading.Event] = ContextVar("cancellation")
 
@@ -48,6 +50,21 @@ class Streamed:
     """A `time.perf_counter` reading."""
     draft: PartialReply
     reply: Reply
+
+
+@dataclass(frozen=True)
+class Round:
+    """The replies to requests that were sent together, and what reading them cost this client."""
+
+    streams: list[Streamed]
+    """In the order of the requests. If one of them failed, it may be the only one."""
+    seconds: float
+    cpu_seconds: float = 0
+    """The CPU time of the one thread that reads all the streams."""
+    lag_seconds: float = 0
+    """The time that this thread lost in long pauses, while tokens may have waited to be read."""
+    queued_seconds: float = 0
+    """The time in which it had work, but waited for a core."""
 
 
 class Client:
@@ -135,13 +152,31 @@ class Client:
             raise RequestRefusedError(f"HTTP {response.status_code}: {hide_api_key(self.http, response.text)[:300]}")
         return document
 
-    def stream(self, route: str, body: dict[str, Any]) -> Streamed:
-        """Send one streamed request unchanged, without retries. Raise only if the connection fails."""
-        exchange = Exchange(self.http, route, {"model": self.model, **_STREAM, **body})
-        reply = self._wait_for(exchange, _TIMING_TICK_SECONDS)
-        if exchange.connection_error:
-            raise exchange.connection_error
-        return Streamed(exchange.sent_at, exchange.draft, reply)
+    def stream_together(self, route: str, bodies: Sequence[dict[str, Any]]) -> Round:
+        """Send streamed requests at once, unchanged and without retries. Raise only if a connection fails."""
+        from quantship.serving.recording import Batch  # aiohttp is slow to import
+
+        batch = Batch(self.http, route, [{"model": self.model, **_STREAM, **body} for body in bodies])
+        with ExitStack() as stack:
+            tracked = {answer: stack.enter_context(ExitStack()) for answer in batch.answers}
+            for answer, tracking in tracked.items():
+                tracking.enter_context(self._stalls.track(answer))
+            stack.callback(batch.stop)
+            batch.start()
+            while not batch.done.wait(_TIMING_TICK_SECONDS):
+                check_interruption()
+                for answer in [answer for answer in tracked if answer.done.is_set()]:
+                    tracked.pop(answer).close()
+                self._stalls.check()
+                for answer in tracked:
+                    if reply := self._cut_off(answer):
+                        return Round([Streamed(answer.sent_at, answer.draft, reply)], batch.seconds)
+        streams = []
+        for answer in [batch.failed] if batch.failed else batch.answers:
+            if answer.connection_error:
+                raise answer.connection_error
+            streams.append(Streamed(answer.sent_at, answer.draft, self._read_reply(answer)))
+        return Round(streams, batch.seconds, batch.cpu_seconds, batch.lag_seconds, batch.queued_seconds)
 
     def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
         # Not in OpenAI's API: llama-server reads the first pair of keys, vLLM the second.
@@ -165,22 +200,32 @@ class Client:
         if self._stalls.stall:
             return Reply(error=self._stalls.stall, stalled=True)
         _pause(0)
-        return self._wait_for(Exchange(self.http, route, request), _TICK_SECONDS)
+        exchange = Exchange(self.http, route, request)
+        try:
+            with self._stalls.track(exchange):
+                while not exchange.done.wait(_TICK_SECONDS):
+                    _pause(0)
+                    self._stalls.check()
+                    if reply := self._cut_off(exchange):
+                        return reply
+                return self._read_reply(exchange)
+        finally:
+            exchange.canceller.cancel()
 
-    def _wait_for(self, exchange: Exchange, tick_s: float) -> Reply:
-        with self._stalls.track(exchange):
-            while not exchange.done.wait(tick_s):
-                _pause(0)
-                self._stalls.check()
-                if self._stalls.stall:
-                    return replace(exchange.draft.reply(), error=self._stalls.stall, stalled=True)
-                if self._stalls.is_endless(exchange):
-                    error = (
-                        f"The server kept generating past max_tokens ({max_tokens_of(exchange.request)}), "
-                        f"and was cut off after {exchange.draft.pieces} streamed chunks."
-                    )
-                    return replace(exchange.draft.reply(), error=error)
-            reply = exchange.reply()
+    def _cut_off(self, answer: Answer) -> Reply | None:
+        """Return the reply so far, with an error, if the server has stalled or does not stop."""
+        if self._stalls.stall:
+            return replace(answer.draft.reply(), error=self._stalls.stall, stalled=True)
+        if self._stalls.is_endless(answer):
+            error = (
+                f"The server kept generating past max_tokens ({max_tokens_of(answer.request)}), "
+                f"and was cut off after {answer.draft.pieces} streamed chunks."
+            )
+            return replace(answer.draft.reply(), error=error)
+        return None
+
+    def _read_reply(self, answer: Answer) -> Reply:
+        reply = answer.reply()
         return replace(reply, error=reply.error and hide_api_key(self.http, reply.error))
 
 

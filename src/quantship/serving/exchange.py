@@ -1,9 +1,9 @@
-"""One HTTP request, read in a thread of its own so that it can be given a deadline and abandoned."""
+"""Reads the answer to one request, in a thread of its own so that it can be given a deadline and abandoned."""
 
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -14,9 +14,9 @@ from httpx_sse import EventSource
 
 from quantship.serving.reply import BadAnswerError, PartialReply, Refusal, Reply, ending_error, error_message, quote
 
-_CONNECT_SECONDS = 10
-_MAX_BYTES = 1 << 26
-_EVENT_STREAM = "text/event-stream"
+CONNECT_SECONDS = 10
+MAX_BYTES = 1 << 26
+EVENT_STREAM = "text/event-stream"
 
 
 class Canceller:
@@ -64,19 +64,21 @@ class DeadlineClient(httpx.Client):
         return response
 
 
-class Exchange:
-    """Sends one request as soon as it is created, and collects the reply in a background thread."""
+class Answer:
+    """One request, and the checks of its response, whichever HTTP client reads it."""
 
-    def __init__(self, http: httpx.Client, route: str, request: dict[str, Any]) -> None:
+    def __init__(self, request: dict[str, Any]) -> None:
         self.request = request
         self.draft = PartialReply()
         self.done = threading.Event()
         self.sent_at = time.perf_counter()
         self.connection_error: httpx.HTTPError | None = None
-        self.canceller = Canceller()
         self._refusal: Refusal | None = None
         self._failure: BaseException | None = None
-        threading.Thread(target=self._run, args=(http, route), daemon=True).start()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
 
     def reply(self) -> Reply:
         reply, failure = self.draft.reply(), self._failure
@@ -86,58 +88,88 @@ class Exchange:
             raise failure
         return replace(reply, error=ending_error(reply.finish_reason))
 
-    def _run(self, http: httpx.Client, route: str) -> None:
-        timeout = httpx.Timeout(None, connect=_CONNECT_SECONDS)
-        try:
-            with http.stream(
-                "POST", route, json=self.request, timeout=timeout, extensions={"trace": self.canceller.trace}
-            ) as response:
-                self._read(response)
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            self.connection_error = error
-            self._failure = BadAnswerError(f"Cannot connect to the server: {quote(str(error))}")
-        except httpx.HTTPError as error:
-            if not (self.draft.finish_reason or self.canceller.is_cancelled):
-                self.connection_error = error
-                self._failure = BadAnswerError(f"The server broke off its answer: {quote(str(error))}")
-        except Exception as error:
-            self._failure = error
-        finally:
-            self.done.set()
-
-    def _read(self, response: httpx.Response) -> None:
-        blocks, status = _limit_size(response.iter_bytes()), response.status_code
-        if response.is_success and _EVENT_STREAM in response.headers.get("Content-Type", ""):
-            self._read_events(blocks)
-            return
-        body = b"".join(blocks).decode("utf-8-sig", "replace")
-        if not response.is_success:
-            self._refusal = Refusal(body, response.headers.get("Retry-After", ""))
+    def _add_body(self, status: int, retry_after: str, content: bytes) -> None:
+        """Read a response that is not a stream."""
+        body = content.decode("utf-8-sig", "replace")
+        if not httpx.codes.is_success(status):
+            self._refusal = Refusal(body, retry_after)
             raise BadAnswerError(f"HTTP {status}: {error_message(body)}", status)
         self.draft.add(body)
         if not self.draft.has_choice:
             raise BadAnswerError(f"The server's answer has no choices: {quote(body)}")
 
-    def _read_events(self, blocks: Iterator[bytes]) -> None:
-        # The blank line completes a last event that the server left open.
-        headers, content = {"Content-Type": _EVENT_STREAM}, chain(blocks, [b"\n\n"])
-        stream = httpx.Response(200, headers=headers, content=content, default_encoding="utf-8-sig")
-        for event in EventSource(stream).iter_sse():
-            data = event.data.strip()
-            if data == "[DONE]":
-                if not self.draft.has_choice:
-                    raise BadAnswerError("The server's stream ended without an answer.")
-                return
-            if data not in ("", "ping", "keep-alive"):
-                self.draft.add(data)
+    def _add_event(self, data: str, arrived_at: float | None = None) -> bool:
+        """Read one event of a stream. Return whether it ends the stream."""
+        data = data.strip()
+        if data == "[DONE]":
+            if not self.draft.has_choice:
+                raise BadAnswerError("The server's stream ended without an answer.")
+            return True
+        if data not in ("", "ping", "keep-alive"):
+            self.draft.add(data, arrived_at)
+        return False
+
+    def _end_events(self) -> None:
         if not self.draft.finish_reason:
             raise BadAnswerError("The server broke off its answer: the stream ended without a finish reason.")
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+            self.connection_error = error
+            self._failure = BadAnswerError(f"Cannot connect to the server: {quote(str(error))}")
+        elif not isinstance(error, httpx.HTTPError):
+            self._failure = error
+        elif not self.draft.finish_reason:
+            self.connection_error = error
+            self._failure = BadAnswerError(f"The server broke off its answer: {quote(str(error))}")
+
+
+class Exchange(Answer):
+    """Sends one request as soon as it is created, and collects the reply in a background thread."""
+
+    def __init__(self, http: httpx.Client, route: str, request: dict[str, Any]) -> None:
+        super().__init__(request)
+        self.canceller = Canceller()
+        threading.Thread(target=self._run, args=(http, route), daemon=True).start()
+
+    def _run(self, http: httpx.Client, route: str) -> None:
+        timeout = httpx.Timeout(None, connect=CONNECT_SECONDS)
+        try:
+            with http.stream(
+                "POST", route, json=self.request, timeout=timeout, extensions={"trace": self.canceller.trace}
+            ) as response:
+                self._read(response)
+        except Exception as error:
+            if not self.canceller.is_cancelled:
+                self._fail(error)
+        finally:
+            self.done.set()
+
+    def _read(self, response: httpx.Response) -> None:
+        blocks = _limit_size(response.iter_bytes())
+        if not (response.is_success and EVENT_STREAM in response.headers.get("Content-Type", "")):
+            self._add_body(response.status_code, response.headers.get("Retry-After", ""), b"".join(blocks))
+            return
+        # The blank line completes a last event that the server left open.
+        for event in EventSource(open_events(chain(blocks, [b"\n\n"]))).iter_sse():
+            if self._add_event(event.data):
+                return
+        self._end_events()
+
+
+def open_events(blocks: Iterator[bytes] | AsyncIterator[bytes]) -> httpx.Response:
+    """Wrap a stream's decoded body for `EventSource`."""
+    return httpx.Response(200, headers={"Content-Type": EVENT_STREAM}, content=blocks, default_encoding="utf-8-sig")
+
+
+def oversize_error(limit_bytes: int) -> BadAnswerError:
+    return BadAnswerError(f"The server's answer had not ended after {limit_bytes >> 20} MiB.")
 
 
 def _limit_size(blocks: Iterator[bytes]) -> Iterator[bytes]:
     size = 0
     for block in blocks:
         size += len(block)
-        if size > _MAX_BYTES:
-            raise BadAnswerError(f"The server's answer had not ended after {_MAX_BYTES >> 20} MiB.")
+        if size > MAX_BYTES:
+            raise oversize_error(MAX_BYTES)
         yield block

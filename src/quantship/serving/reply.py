@@ -90,9 +90,9 @@ class PartialReply:
         self._calls: list[_Call] = []
         self._call_at: dict[int, _Call] = {}
 
-    def add(self, text: str) -> None:
-        """Add one event of a stream, or a whole response body."""
-        arrived_at = time.perf_counter()
+    def add(self, text: str, arrived_at: float | None = None) -> None:
+        """Add one event of a stream, or a whole response body. By default it has arrived just now."""
+        arrived_at = arrived_at or time.perf_counter()
         try:
             event = json.loads(text)
             if event.get("error") or event.get("object") == "error":

@@ -6,7 +6,6 @@ any OpenAI-compatible server.
 
 import json
 import os
-import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -23,11 +22,13 @@ from quantship.core.locks import Units, held_gpus
 from quantship.core.process import Job
 from quantship.core.step import Step
 from quantship.core.store import hash_user_files
-from quantship.recipe.profile import Profile, split_options
+from quantship.recipe.profile import Profile
 from quantship.recipe.serve import DEFAULT_PROFILE
 from quantship.serving.client import Client
+from quantship.serving.decode_reads import DecodeReads
 from quantship.serving.dialect import APPLY_TEMPLATE, GENERIC, TOKENIZE, Dialect
 from quantship.serving.launch import Address, Launch
+from quantship.serving.profiles import remove_lossy_flags
 from quantship.source.gguf import read_headers
 from quantship.source.gguf_header import read_header
 from quantship.source.source import Source
@@ -142,14 +143,8 @@ class Server(ABC):
 
     def without_lossy_flags(self) -> "Server | None":
         """Return a server without the profile's `lossy_flags`, or None if the profile has none."""
-        profile = self.profile
-        options = split_options(profile.args)
-        kept = (each for each in options if re.split(r"[=.]", each[0])[0].replace("_", "-") not in self.lossy_flags)
-        args = tuple(word for option in kept for word in option)
-        env = {name: value for name, value in profile.env.items() if name not in self.lossy_flags}
-        if (args, env) == (profile.args, profile.env):
-            return None
-        return self.with_profile(profile.model_copy(update={"name": "exact", "args": args, "env": env}))
+        exact = remove_lossy_flags(self.profile, self.lossy_flags)
+        return self.with_profile(exact) if exact else None
 
     def tokenize_chat(self, client: Client, prompt: str) -> list[int]:
         """Return the token ids that the model gets for one user message."""
@@ -174,6 +169,10 @@ class Server(ABC):
         """Return the indices of the GPUs that the running engine computes on."""
         count, _ = self.gpu_use()
         return held_gpus() if count else ()
+
+    def decode_reads(self) -> DecodeReads | None:
+        """Describe what the running engine reads from GPU memory in a decode step, or return None if unknown."""
+        return None
 
     def has_room_for(self, needs: Needs) -> bool:
         return True

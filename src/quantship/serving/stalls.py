@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from quantship.serving.exchange import Exchange
+from quantship.serving.exchange import Answer
 
 STALL_FLOOR_SECONDS = 20.0
 _MARGIN = 3
@@ -108,7 +108,7 @@ class StallDetector:
         self._pace = Pace()
         self._lock = threading.Lock()
         self._check_lock = threading.Lock()
-        self._open: dict[Exchange, _OpenRequest] = {}
+        self._open: dict[Answer, _OpenRequest] = {}
         self._checked_at = time.monotonic()
         self._unanswered_s = 0.0
         """Seconds since any output arrived."""
@@ -119,26 +119,25 @@ class StallDetector:
         self._streams_ids = False
 
     @contextmanager
-    def track(self, exchange: Exchange) -> Iterator[None]:
-        entry = _OpenRequest(_estimate_prompt_tokens(exchange.request), max_tokens_of(exchange.request))
+    def track(self, answer: Answer) -> Iterator[None]:
+        entry = _OpenRequest(_estimate_prompt_tokens(answer.request), max_tokens_of(answer.request))
         with self._lock:
             if not self._open:
                 self._checked_at = self._slots_read_at = time.monotonic()
                 self._silent_s = self._unanswered_s = 0
-            self._open[exchange] = entry
+            self._open[answer] = entry
         try:
             yield
         finally:
             with self._lock:
-                del self._open[exchange]
+                del self._open[answer]
                 self._silent_s = self._unanswered_s = 0
-                if exchange.done.is_set() and exchange.draft.has_choice:
-                    self._record_speed(exchange, entry)
-            exchange.canceller.cancel()
+                if answer.done.is_set() and answer.draft.has_choice:
+                    self._record_speed(answer, entry)
 
-    def is_endless(self, exchange: Exchange) -> bool:
+    def is_endless(self, answer: Answer) -> bool:
         """Whether the reply has run far past its max_tokens."""
-        entry, pieces = self._open[exchange], exchange.draft.pieces
+        entry, pieces = self._open[answer], answer.draft.pieces
         if pieces <= _PIECES_PER_TOKEN * entry.max_tokens:
             return False
         entry.over_limit_since = entry.over_limit_since or time.monotonic()
@@ -160,12 +159,12 @@ class StallDetector:
         finally:
             self._check_lock.release()
 
-    def _record_speed(self, exchange: Exchange, entry: _OpenRequest) -> None:
-        draft, now = exchange.draft, time.perf_counter()
+    def _record_speed(self, answer: Answer, entry: _OpenRequest) -> None:
+        draft, now = answer.draft, time.perf_counter()
         reply = draft.reply()
         tokens = reply.tokens or max(draft.pieces, len((reply.content + reply.reasoning).split()))
-        first_piece_s = next((chunk.arrived_at for chunk in draft.chunks if chunk.has_output), now) - exchange.sent_at
-        self._pace.learn(reply.prompt_tokens or entry.prompt_tokens, first_piece_s, tokens, now - exchange.sent_at)
+        first_piece_s = next((chunk.arrived_at for chunk in draft.chunks if chunk.has_output), now) - answer.sent_at
+        self._pace.learn(reply.prompt_tokens or entry.prompt_tokens, first_piece_s, tokens, now - answer.sent_at)
         self._streams_ids |= draft.pieces > 1 and len(reply.token_ids) == reply.tokens
 
     def _count_silence(self, longest_gap_s: float = _LONGEST_GAP_SECONDS) -> None:
@@ -174,9 +173,9 @@ class StallDetector:
             gap, self._checked_at = min(now - self._checked_at, longest_gap_s), now
             self._silent_s += gap
             self._unanswered_s += gap
-            for exchange, entry in self._open.items():
-                if exchange.draft.pieces > entry.pieces or exchange.done.is_set():
-                    entry.pieces = exchange.draft.pieces
+            for answer, entry in self._open.items():
+                if answer.draft.pieces > entry.pieces or answer.done.is_set():
+                    entry.pieces = answer.draft.pieces
                     self._silent_s = self._unanswered_s = 0
 
     def _read_slots(self) -> None:
@@ -200,7 +199,7 @@ class StallDetector:
 
     def _is_overdue(self) -> bool:
         with self._lock:
-            streams_ids = self._streams_ids and all(exchange.request.get("stream") for exchange in self._open)
+            streams_ids = self._streams_ids and all(answer.request.get("stream") for answer in self._open)
             if self._silent_s > self._allowed_silence_s(sees_every_token=streams_ids or self._slots is not None):
                 return True
             # /slots also shows progress for other clients' requests, which must not keep ours waiting forever.

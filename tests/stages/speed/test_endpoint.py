@@ -45,7 +45,7 @@ def test_a_chat_server_without_a_tokenizer_is_sized_by_its_own_counts(bench):
     def strict(body):
         return Turn("Unknown field: ignore_eos", status=400) if "ignore_eos" in body else WORDS
 
-    with ScriptedServer(strict, routes=("/v1/chat/completions",)) as server:
+    with ScriptedServer(strict, word_s=0.002, routes=("/v1/chat/completions",)) as server:
         status, speed, said = bench(server, "--streams", "3", "--prompt-lengths", "200")
     assert (status, speed["target"], speed["output_tokens"], speed["gpus"]) == (0, "unknown", 8, None), said
     assert [point["streams"] for point in speed["sweep"]] == [1, 3]
@@ -134,11 +134,22 @@ def test_failed_requests_invalidate_only_their_own_point(bench):
     def short_prompts_only(body):
         return Turn("Out of memory", status=500) if 120 < words_in(body) < 400 else WORDS
 
-    with ScriptedServer(short_prompts_only) as server:
+    with ScriptedServer(short_prompts_only, word_s=0.002) as server:
         status, speed, said = bench(server, "--prompt-lengths", "200", "--streams", "2")
     assert (status, speed["by_prompt_length"], len(speed["sweep"])) == (3, [], 2)
     assert [gap["point"] for gap in speed["not_measured"]] == ["1 stream of 200 tokens"]
     assert "Out of memory" in said and speed["decode_tokens_per_s"] > 0
+
+
+def test_a_point_in_which_the_client_was_the_limit_is_void(bench, monkeypatch):
+    monkeypatch.setattr(
+        requests.TimedRound, "find_client_limit", lambda timed, **_: "it was busy" if len(timed.timings) > 2 else None
+    )
+    with ScriptedServer(lambda _: WORDS, word_s=0.005) as server:
+        status, speed, said = bench(server, "--prompt-lengths", "64", "--streams", "2,3")
+    assert (status, [point["streams"] for point in speed["sweep"]]) == (3, [1, 2])
+    assert "client was the limit" in speed["not_measured"][0]["reason"] and "3 streams" in said
+    assert not {"bandwidth_share", "decode_tokens_per_s_per_gpu"} & speed.keys()
 
 
 def test_a_server_that_dies_in_mid_sweep_loses_no_finished_point(store):
@@ -149,7 +160,7 @@ def test_a_server_that_dies_in_mid_sweep_loses_no_finished_point(store):
         return WORDS
 
     settings = BenchmarkSettings(prompt_tokens=64, output_tokens=8, max_repeats=2, prompt_lengths=[16, 999], streams=2)
-    with ScriptedServer(dies_of_long_prompts) as server:
+    with ScriptedServer(dies_of_long_prompts, word_s=0.002) as server:
         benchmark = Benchmark(store, open_endpoint(server.url), settings)
         with pytest.raises(ServiceError, match="cannot be reached"):
             benchmark.run()
@@ -158,14 +169,14 @@ def test_a_server_that_dies_in_mid_sweep_loses_no_finished_point(store):
 
 
 def test_a_minimum_speed_rejects(bench):
-    with ScriptedServer(lambda _: WORDS) as server:
+    with ScriptedServer(lambda _: WORDS, word_s=0.002) as server:
         status, speed, _ = bench(server, "--no-sweep", min_decode_tokens_per_s=1e12)
     assert (status, speed["verdict"], [finding["check"] for finding in speed["findings"]]) == (1, "fail", ["speed"])
 
 
 def test_a_prompt_beyond_the_context_is_refused_before_any_timing(bench):
     pages = {"/v1/models": {"data": [{"id": "m", "max_model_len": 256}]}}
-    with ScriptedServer(lambda _: WORDS, pages=pages) as server:
+    with ScriptedServer(lambda _: WORDS, word_s=0.002, pages=pages) as server:
         status, _, said = bench(server, "--prompt-lengths", "4096")
         assert (status, [body for body in server.requests if body.get("stream")]) == (2, [])
         assert "exceed the context of 256" in said

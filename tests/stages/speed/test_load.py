@@ -106,7 +106,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(requests, "_BURST_SHARE", 0)
     monkeypatch.setattr(LoadMonitor, "watch", watch)
     monkeypatch.setattr(LoadMonitor, "wait_until_quiet", lambda _, n: state.samples.append(n) or state.calms_down)
-    with ScriptedServer(lambda _: Turn("word " * 99)) as server:
+    with ScriptedServer(lambda _: Turn("word " * 99), word_s=0.002) as server:
         state.url = server.url
         yield state
 

@@ -10,10 +10,10 @@ from quantship.core.errors import InputError
 from quantship.core.progress import Activity
 from quantship.engines.llama_cpp.server import LlamaServer
 from quantship.recipe.gate import BenchmarkSettings
-from quantship.serving.client import Streamed
+from quantship.serving.client import Round, Streamed
 from quantship.serving.reply import PartialReply
 from quantship.stages.speed.points import RequestShape, margin_of_error, measure_point, plan_headline, require_context
-from quantship.stages.speed.requests import InvalidTimingError
+from quantship.stages.speed.requests import ClientBoundError, InvalidTimingError, TimedRound, Timing
 
 HEADLINE = RequestShape(1, 512, 128)
 
@@ -23,8 +23,9 @@ class Clocked:
 
     dialect = LlamaServer.dialect
 
-    def __init__(self, monkeypatch, slowness=(10, 1), keep_alives=0, text="a", **usage):
+    def __init__(self, monkeypatch, slowness=(10, 1), keep_alives=0, text="a", client_load=((0, 0),), **usage):
         self.keep_alives, self.text = keep_alives, text
+        self.client_load = itertools.cycle(client_load)
         self.now, self.requests, self.usage = 0, [], usage
         self.slowness = itertools.chain(slowness[:1], itertools.cycle(slowness[1:]))
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
@@ -32,11 +33,13 @@ class Clocked:
     def tokenize(self, text):
         return list(range(len(text) // 4))
 
-    def run_concurrently(self, jobs, workers):
-        assert workers == len(jobs)
-        return [job() for job in jobs]
+    def stream_together(self, _route, requests):
+        began, streams = self.now, [self.stream(request) for request in requests]
+        cpu_share, lag_share = next(self.client_load)
+        seconds = self.now - began
+        return Round(streams, seconds, cpu_share * seconds, lag_share * seconds)
 
-    def stream(self, _route, request):
+    def stream(self, request):
         slowness, prompt = next(self.slowness), request.get("prompt", "")
         self.requests.append(request)
         sent_at, draft = self.now, PartialReply()
@@ -92,8 +95,52 @@ def test_the_margin_of_error_uses_students_t():
 
 
 def test_a_server_that_serializes_streams_gains_no_throughput_from_more(monkeypatch):
-    rates = [measure(Clocked(monkeypatch), RequestShape(count, 512, 128)).point.output_tokens_per_s for count in (1, 4)]
-    assert rates == pytest.approx([128 / (0.512 + 127 / 50)] * 2)
+    points = [measure(Clocked(monkeypatch), RequestShape(count, 512, 128)).point for count in (1, 4)]
+    assert [point.output_tokens_per_s for point in points] == pytest.approx([128 / (0.512 + 127 / 50)] * 2)
+    assert [point.streams_at_once for point in points] == [None, 1]
+
+
+def test_all_streams_are_warmed_up_together(monkeypatch):
+    server = Clocked(monkeypatch)
+    measure(server, RequestShape(4, 512, 128))
+    assert [request["max_tokens"] for request in server.requests] == [8] * 5 + [128] * 12
+
+
+@pytest.mark.parametrize(("settings", "repeats"), [({}, 11), ({"max_repeats": 5}, 3)])
+def test_short_rounds_go_on_for_a_second(monkeypatch, settings, repeats):
+    assert measure(Clocked(monkeypatch, (1, 1 / 32)), **settings).point.repeats == repeats
+
+
+def test_a_point_is_void_if_the_client_keeps_lagging(monkeypatch):
+    with pytest.raises(ClientBoundError, match="held up for 610 ms"):
+        measure(Clocked(monkeypatch, client_load=[(0.1, 0.2)]))
+
+
+@pytest.mark.parametrize(
+    ("arrivals", "cpu", "queued", "shares_cores", "reason"),
+    [
+        pytest.param((1, 2, 3, 4), 1, 0, False, None, id="busy, but in time for each token"),
+        pytest.param((1, 2, 2, 2), 0.3, 0, False, None, id="speculation sends tokens together"),
+        pytest.param((1, 2, 2, 2), 0.95, 0, True, "busy for 95% of the time, and read 50% of the tokens late"),
+        pytest.param((1, 2, 2, 2), 0.2, 0.55, False, "waited for a CPU core for 55%", id="without a core"),
+        pytest.param((1, 2, 2, 2), 0.4, 0.55, True, None, id="beside an engine on the CPU"),
+        pytest.param((1, 1, 1, 1), 0.1, 0, True, "whole answers"),
+    ],
+)
+def test_the_client_is_the_limit_if_it_is_busy_and_falls_behind(arrivals, cpu, queued, shares_cores, reason):
+    timed = TimedRound([Timing(0, arrivals, 512, 0, 4)], Round([], 1, cpu, 0, queued))
+    found = timed.find_client_limit(shares_cores=shares_cores)
+    assert reason in found if reason else found is None
+
+
+def test_one_round_in_which_the_client_lagged_is_only_left_out(monkeypatch):
+    loads = [(0, 0), (0, 0.5), *[(0.8, 0.05)] * 3]
+    measured = measure(Clocked(monkeypatch, (1, 2, 1, 1, 1), client_load=loads))
+    assert measured.decode == pytest.approx([50] * 3)
+
+
+def test_tokens_that_were_read_with_the_first_do_not_count_as_decoded_after_it():
+    assert Timing(0, (1, 1, 1, 2, 3), 512, 0, 5).decode_tokens_per_s == 1
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from quantship.core.process import Job, describe_exit
 from quantship.core.store import Store
 from quantship.corpus.text import Text
 from quantship.engines.llama_cpp.command import LEAST_SERVED_TOKENS, build_command, count_other_bytes
+from quantship.engines.llama_cpp.decode_reads import count_decode_reads
 from quantship.engines.llama_cpp.flags import (
     LOSSY_FLAGS,
     apply_profile,
@@ -45,6 +46,7 @@ from quantship.formats.gguf.toolchain import LlamaCpp
 from quantship.memory.split import Placement
 from quantship.recipe.model import Recipe
 from quantship.recipe.profile import Profile
+from quantship.serving.decode_reads import DecodeReads
 from quantship.serving.dialect import APPLY_TEMPLATE, Dialect
 from quantship.serving.launch import Address, Launch
 from quantship.serving.owned import LiveServer, OwnedServer, find_error_line, is_crash, is_out_of_memory, strip_folders
@@ -150,6 +152,9 @@ class LlamaServer(OwnedServer, FileAccess, ScoresPassages, PredictsTopTokens):
         if self.llama.uses_gpu:
             return len(held_gpus()) or 1, None
         return 0, None
+
+    def decode_reads(self) -> DecodeReads:
+        return count_decode_reads(self.artifact, self.profile)
 
     def needs_full_warm_up(self) -> bool:
         return self.target != CPU

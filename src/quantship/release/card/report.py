@@ -12,7 +12,7 @@ from quantship.api.findings import Answer, Session
 from quantship.api.manifest import Manifest, RunEntry, VariantEntry
 from quantship.manifest.runs import describe_run, describe_verdict
 from quantship.manifest.waivers import waivable_checks
-from quantship.release.card import table
+from quantship.release.card import speed, table
 from quantship.release.card.card import render_page
 from quantship.release.card.plots import draw_plots
 from quantship.stages.behaviour.probes import shipped_probes
@@ -61,6 +61,7 @@ def render_report(home: Path, manifest: Manifest, transcripts: Transcripts) -> b
         speeds=[(name, run) for name, run in runs if run.speed and run.speed.time_to_first_token],
         plots={Path(path).stem: base64.b64encode(png).decode() for path, png in draw_plots(home, manifest).items()},
         tables=table,
+        speed_tables=speed,
         describe_run=describe_run,
         waivable_checks=waivable_checks,
         probes=_tabulate_probes(variants, transcripts),

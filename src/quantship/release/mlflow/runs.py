@@ -16,7 +16,7 @@ from quantship.api.manifest import (
     VariantEntry,
 )
 from quantship.api.retrieval import TEXTS_PER_S, find_metric
-from quantship.api.speed import Speed, SweepPoint
+from quantship.api.speed import VOID, Speed, SweepPoint
 from quantship.manifest.repo_kinds import kind_of
 from quantship.manifest.runs import find_fidelity
 from quantship.registry import ENGINES, FORMATS
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 NONE = "none"
 _PENDING = "artifacts_pending"
+_MOST_TAG_CHARACTERS = 1000
 _STATUS = {"passed": "FINISHED", "rejected": "FINISHED", "error": "FAILED", "not built": "KILLED"}
 ALIAS = "current"
 
@@ -169,11 +170,13 @@ def _list_metrics(baseline: VariantEntry, variant: VariantEntry, run: RunEntry |
         metrics["tuning/repairs"] = len(variant.repairs) - 1
     if speed := result.speed:
         baseline_speed = _find_baseline_speed(baseline, run)
-        is_comparable = baseline_speed is not None and not (speed.other_load or baseline_speed.other_load)
+        is_comparable = baseline_speed is not None and _are_comparable(speed, baseline_speed)
         for phase in ("decode", "prefill"):
             own = metrics[f"speed/{phase}_tokens_per_s"] = getattr(speed, f"{phase}_tokens_per_s")
             theirs = getattr(baseline_speed, f"{phase}_tokens_per_s") if is_comparable else None
             metrics[f"speed/{phase}_ratio_to_baseline"] = own / theirs if theirs else None
+        metrics["speed/decode_tokens_per_s_per_gpu"] = speed.decode_tokens_per_s_per_gpu
+        metrics["speed/bandwidth_share"] = speed.bandwidth_share
         metrics |= {f"latency/{name}": value for name, value in _list_latencies(speed)}
         metrics |= {f"gpu/{name}": value for name, value in speed.gpus or ()}
         for each in speed.speculation:
@@ -206,12 +209,21 @@ def _describe_speed(result: VariantEntry | RunEntry) -> str:
         is_unreliable = any(finding.check == "benchmark" for finding in result.findings)
         return "unreliable: other programs used the machine" if is_unreliable else "measured"
     if (speed := result.speed) is None:
-        return "not run"
-    return f"unreliable: {speed.any_other_load}" if speed.any_other_load else "measured"
+        reasons = (note.reason for note in result.not_run if note.check == "benchmark")
+        return next((f"not run: {reason}" for reason in reasons if reason.startswith(VOID)), "not run")
+    if speed.any_other_load:
+        return f"unreliable: {speed.any_other_load}"
+    gaps = [f"{gap.point}: {gap.reason}" for gap in speed.not_measured if gap.is_void]
+    return f"measured, except {' '.join(gaps)}"[:_MOST_TAG_CHARACTERS] if gaps else "measured"
+
+
+def _are_comparable(speed: Speed, baseline: Speed) -> bool:
+    return speed.gpu_count == baseline.gpu_count and not (speed.other_load or baseline.other_load)
 
 
 def _list_point_metrics(group: str, point: SweepPoint, step: int) -> Iterator[Point]:
     rates = point.model_dump(include={f"{phase}_tokens_per_s" for phase in ("output", "decode", "prefill")})
+    rates |= point.model_dump(include={"output_tokens_per_s_per_gpu", "bandwidth_share", "streams_at_once"})
     for name, value in (*rates.items(), *_list_latencies(point)):
         if value is not None:
             yield f"{group}/{name}", value, step

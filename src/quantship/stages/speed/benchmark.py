@@ -11,13 +11,13 @@ from typing import TypeVar
 
 import yaml
 
-from quantship.api.findings import Metric
-from quantship.api.speed import Gap, GpuUse, OtherLoad, Speed, SpeedUp, SweepPoint
+from quantship.api.findings import Metric, Notes
+from quantship.api.speed import VOID, Gap, GpuUse, OtherLoad, Speed, SpeedUp, SweepPoint
 from quantship.core import progress
 from quantship.core.errors import BadArtifactError, InputError, QuantshipError, ToolError
 from quantship.core.files import CONFIGS, sha256_json
 from quantship.core.locks import lock_cores
-from quantship.core.machine import track_gpu_memory
+from quantship.core.machine import CPU, track_gpu_memory
 from quantship.core.models import Frozen
 from quantship.core.process import Job
 from quantship.core.progress import Activity, NotKeptError
@@ -31,6 +31,8 @@ from quantship.serving.retrieval import load_pairs
 from quantship.serving.server import Needs, Server
 from quantship.source.task import Task
 from quantship.stages.measuring import RESULT, store_result
+from quantship.stages.speed.bandwidth import BandwidthLimit, find_bandwidth
+from quantship.stages.speed.limits import report_void_speed, warn_of_unreliable_speed
 from quantship.stages.speed.other_load import LoadMonitor
 from quantship.stages.speed.points import (
     SPARE_TOKENS,
@@ -41,7 +43,7 @@ from quantship.stages.speed.points import (
     plan_headline,
     plan_sweep,
 )
-from quantship.stages.speed.requests import InvalidTimingError, Timing, time_request
+from quantship.stages.speed.requests import ClientBoundError, ClientCheck, InvalidTimingError, TimedRound, time_requests
 from quantship.stages.speed.texts import time_texts
 
 T = TypeVar("T")
@@ -56,12 +58,16 @@ class InvalidBenchmarkError(ToolError):
     """The server is still running, but the measurement cannot be trusted."""
 
 
+class ClientBoundBenchmarkError(InvalidBenchmarkError):
+    """The client was the limit, which is no fault of the model or of the server."""
+
+
 class WorkloadSpeed(Frozen):
     """The speed on one kind of realistic prompt, such as chat or code."""
 
     name: str
-    decode: tuple[float, ...]
-    """Each prompt's decode rate, in tokens per second."""
+    decode: tuple[float | None, ...]
+    """Each prompt's decode rate, in tokens per second. None where the client was the limit."""
     drafted_tokens: int | None
     accepted_tokens: int | None
 
@@ -75,6 +81,21 @@ class Benchmark:
         self.speed: Speed | None = None
         self._store, self._server, self._settings, self._inputs = store, server, settings, inputs or {}
         self._stays_busy = False
+        self._void_reason: str | None = None
+
+    def run_for_release(self) -> bool:
+        """Like `run`, but a void headline is no error, since the variant is not at fault. Return whether it ran."""
+        try:
+            self.run()
+        except ClientBoundBenchmarkError as error:
+            self._void_reason = error.cause
+        return not self._void_reason
+
+    def list_notes(self) -> Notes:
+        """List the figures that are missing or unreliable."""
+        if self._void_reason:
+            return [*report_void_speed(self._void_reason, self._settings.limits_on(self._server.target))]
+        return [*warn_of_unreliable_speed(self.speed)] if self.speed else []
 
     def time_texts(self, task: Task, needs: Needs) -> tuple[Metric, OtherLoad | None]:
         """Time an embedding model or a reranker. With the gate's `needs`, its server is not restarted."""
@@ -139,7 +160,8 @@ class Benchmark:
         def measure(client: Client, activity: Activity) -> list[WorkloadSpeed]:
             activity.total, speeds = len(workloads), []
             for name, prompts in workloads.items():
-                speeds.append(_time_workload(client, name, prompts, traits.is_chat, output_tokens))
+                check = ClientCheck(shares_cores=self._server.target == CPU)
+                speeds.append(_time_workload(client, name, prompts, traits.is_chat, output_tokens, check))
                 activity.advance()
             return speeds
 
@@ -163,9 +185,11 @@ class Benchmark:
                     activity,
                     warms_up_briefly=not server.needs_full_warm_up(),
                     may_be_buffered=server.is_external,
+                    shares_cores=server.target == CPU,
+                    limit=_find_bandwidth_limit(server),
                 )
             gpus = GpuUse(count=count, offloaded_share=share, peak_memory_bytes=memory.peak_bytes)
-            return measured.with_facts(gpus=gpus if count else None)
+            return measured.on_gpus(gpus) if count else measured
 
         inputs = {"request": vars(shape), "repeats": [least, self._settings.model_dump(include=_STOPPING_RULE)]}
         detail = "" if is_headline else f"with {shape}"
@@ -187,7 +211,7 @@ class Benchmark:
         return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
     def _make_step(self, detail: str, inputs: Mapping[str, object], needs: Needs) -> Step:
-        inputs = {**inputs, **self._inputs, "max_other_cores": self._settings.max_other_cores, "method": 3}
+        inputs = {**inputs, **self._inputs, "max_other_cores": self._settings.max_other_cores, "method": 4}
         return self._server.step("benchmark", inputs, needs).detailed(detail)
 
     def _run_step(
@@ -212,6 +236,11 @@ class Benchmark:
                         invalid = error  # raised later, so that `running` can report a crash instead
             except BadArtifactError as error:
                 raise ToolError(error.message, "Run `quantship check` on the file to see what is wrong.") from error
+            if isinstance(invalid, ClientBoundError):
+                raise ClientBoundBenchmarkError(
+                    f"{VOID} {invalid}",
+                    "Give quantship a CPU core of its own, and run again. If it has one, time fewer streams.",
+                ) from invalid
             if invalid:
                 raise InvalidBenchmarkError(
                     f"The benchmark is invalid: {invalid}", "Read the server's log, and run again."
@@ -254,36 +283,50 @@ class Benchmark:
         self.speed = self.speed.model_copy(update={name: tuple(values)})
 
 
+def _find_bandwidth_limit(server: Server) -> BandwidthLimit | None:
+    """Return None unless all weights are on GPUs of a known bandwidth, and each decode step gives one token."""
+    count, offloaded_share = server.gpu_use()
+    if not count or offloaded_share != 1 or server.profile.speculative:
+        return None
+    bandwidth = find_bandwidth(server.gpus_in_use())
+    reads = server.decode_reads() if bandwidth else None
+    return BandwidthLimit(reads, bandwidth) if reads and bandwidth else None
+
+
 def _sort_key(point: SweepPoint) -> tuple[int, int]:
     return point.streams, point.prompt_tokens or 0
 
 
 def _time_workload(
-    client: Client, name: str, prompts: list[dict[str, str]], is_chat: bool, output_tokens: int
+    client: Client, name: str, prompts: list[dict[str, str]], is_chat: bool, output_tokens: int, check: ClientCheck
 ) -> WorkloadSpeed:
     """Time each prompt after the first, a warm-up. None is sent twice, or n-gram lookup would know the answer."""
 
-    def send(prompt: dict[str, str], max_tokens: int) -> Timing:
+    def send(prompt: dict[str, str], max_tokens: int) -> TimedRound:
         if is_chat:
             messages = [{"role": "user", "content": prompt["ask"]}]
-            return time_request(client, CHAT, {"messages": messages, "max_tokens": max_tokens})
+            return time_requests(client, CHAT, [{"messages": messages, "max_tokens": max_tokens}])
         request = {"prompt": prompt["lead"], "max_tokens": max_tokens, "ignore_eos": True}
-        return time_request(client, COMPLETION, request)
+        return time_requests(client, COMPLETION, [request])
 
     send(prompts[0], max_tokens=8)
     before = read_draft_counts(client)
-    timings = [send(prompt, output_tokens) for prompt in prompts[1:]]
+    timings = []
+    for prompt in prompts[1:]:
+        timed = send(prompt, output_tokens)
+        timings.append(timed.timings[0] if check.keeps(timed) else None)
     drafted = accepted = None
-    if reported := [timing.drafted for timing in timings if timing.drafted]:
+    if reported := [timing.drafted for timing in timings if timing and timing.drafted]:
         drafted, accepted = map(sum, zip(*reported, strict=True))
     elif before and (after := read_draft_counts(client)):
         drafted, accepted = after[0] - before[0], after[1] - before[1]
-    decode = tuple(timing.decode_tokens_per_s for timing in timings)
+    decode = tuple(timing.decode_tokens_per_s if timing else None for timing in timings)
     return WorkloadSpeed(name=name, decode=decode, drafted_tokens=drafted, accepted_tokens=accepted)
 
 
 def _compute_speed_up(mode: str, speculative: WorkloadSpeed, plain: WorkloadSpeed, load: OtherLoad | None) -> SpeedUp:
-    ratios = [own / theirs for own, theirs in zip(speculative.decode, plain.decode, strict=True)]
+    pairs = [(own, theirs) for own, theirs in zip(speculative.decode, plain.decode, strict=True) if own and theirs]
+    ratios = [own / theirs for own, theirs in pairs]
     drafted, accepted = speculative.drafted_tokens, speculative.accepted_tokens
     return SpeedUp(
         mode=mode,
@@ -291,7 +334,7 @@ def _compute_speed_up(mode: str, speculative: WorkloadSpeed, plain: WorkloadSpee
         acceptance_rate=(accepted or 0) / drafted if drafted else None,
         speed_up=statistics.fmean(ratios),
         speed_up_error=margin_of_error(ratios),
-        decode_tokens_per_s=statistics.median(speculative.decode),
-        plain_decode_tokens_per_s=statistics.median(plain.decode),
+        decode_tokens_per_s=statistics.median(own for own, _ in pairs),
+        plain_decode_tokens_per_s=statistics.median(theirs for _, theirs in pairs),
         other_load=load,
     )

@@ -30,6 +30,15 @@ def warn_of_unreliable_speed(speed: Speed) -> Iterator[Finding]:
         )
 
 
+def report_void_speed(reason: str, limits: SpeedLimits) -> Iterator[Finding | NotRun]:
+    """Say why a run that was timed has no speed."""
+    message = f"No speed was measured. {reason} Run the command again on an idle machine."
+    yield Finding(check="benchmark", severity="warning", message=message)
+    yield NotRun(check="benchmark", reason=reason)
+    if limits != SpeedLimits():
+        yield NotRun(check=CHECK, reason="No speed was measured, so the speed limits were not applied.")
+
+
 def warn_of_load(subject: str, target: str, load: OtherLoad) -> Finding:
     message = (
         f"{subject} on {target} is unreliable: {load} while it was measured. Run the command again on an idle machine."

@@ -1,9 +1,9 @@
 """Chooses the stream counts and prompt lengths to benchmark, and measures each combination in repeated rounds."""
 
 import statistics
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -15,9 +15,12 @@ from quantship.core.progress import Activity
 from quantship.recipe.gate import BenchmarkSettings
 from quantship.serving.client import Client
 from quantship.serving.server import Needs, Server
-from quantship.stages.speed.requests import InvalidTimingError, RequestSender, Timing
+from quantship.stages.speed.bandwidth import BandwidthLimit
+from quantship.stages.speed.requests import ClientCheck, InvalidTimingError, RequestSender, Timing
 
 SPARE_TOKENS = 8
+# A small model on a GPU ends a round in a tenth of a second, and a few such rounds can agree by chance.
+_LEAST_SECONDS, _MOST_SHORT_ROUNDS = 1, 30
 
 
 def margin_of_error(values: Sequence[float]) -> float:
@@ -53,13 +56,19 @@ class MeasuredPoint(Frozen):
     prefill: tuple[float, ...]
     decode: tuple[float, ...]
 
-    def with_facts(self, **facts: GpuUse | OtherLoad | None) -> "MeasuredPoint":
+    def with_facts(self, **facts: GpuUse | OtherLoad | float | None) -> "MeasuredPoint":
         return self.model_copy(update={"point": self.point.model_copy(update=facts)})
 
+    def on_gpus(self, gpus: GpuUse) -> "MeasuredPoint":
+        per_gpu = self.point.output_tokens_per_s / gpus.count
+        return self.with_facts(gpus=gpus, output_tokens_per_s_per_gpu=per_gpu)
+
     def as_headline(self, target: str) -> Speed:
+        point = self.point
         return Speed(
             target=target,
-            **self.point.model_dump(exclude={"streams", "output_tokens_per_s", "output_error"}),
+            **point.model_dump(include=set(Speed.model_fields)),
+            decode_tokens_per_s_per_gpu=point.decode_tokens_per_s / point.gpus.count if point.gpus else None,
             prefill_spread=statistics.stdev(self.prefill),
             decode_spread=statistics.stdev(self.decode),
             prefill_error=margin_of_error(self.prefill),
@@ -76,22 +85,27 @@ def measure_point(
     *,
     warms_up_briefly: bool = False,
     may_be_buffered: bool = True,
+    shares_cores: bool = False,
+    limit: BandwidthLimit | None = None,
 ) -> MeasuredPoint:
     """Repeat rounds until the confidence intervals are within `settings.precision`, or a limit is reached."""
     sender = RequestSender(client, shape.prompt_tokens, shape.output_tokens)
     activity.total = least_repeats + 1
-    sender.warm_up(is_brief=warms_up_briefly)
+    sender.warm_up(shape.streams, is_brief=warms_up_briefly)
     activity.advance()
-    rounds, seconds = [], []
+    rounds, seconds, check = [], [], ClientCheck(shares_cores=shares_cores)
     while True:
-        began = time.perf_counter()
-        timings = client.run_concurrently([sender.time_one] * shape.streams, shape.streams)
+        timed = sender.time_round(shape.streams)
+        timings = timed.timings
         if may_be_buffered and all(timing.is_burst for timing in timings):
             raise InvalidTimingError("the answer arrived all at once, so the server or a proxy buffers the stream.")
+        if not check.keeps(timed):
+            continue
         activity.advance()
         rounds.append(timings)
-        seconds.append(time.perf_counter() - began)
-        if len(rounds) < least_repeats:
+        seconds.append(timed.cost.seconds)
+        is_short = sum(seconds) < min(_LEAST_SECONDS, settings.max_seconds) and len(rounds) < _MOST_SHORT_ROUNDS
+        if len(rounds) < least_repeats or (is_short and not settings.max_repeats):
             continue
         prefill, decode, output = zip(*map(_compute_rates, rounds), strict=True)
         # The order of concurrent streams is random, so only their total throughput can be stable.
@@ -101,6 +115,7 @@ def measure_point(
         if is_tight or is_out_of_time or len(rounds) >= settings.most_repeats:
             break
     every = [timing for timings in rounds for timing in timings]
+    at_once = max(map(_count_streams_at_once, rounds))
     point = SweepPoint(
         streams=shape.streams,
         prompt_tokens=round(statistics.fmean(timing.prompt_tokens for timing in every)),
@@ -113,8 +128,16 @@ def measure_point(
         is_tight=is_tight,
         time_to_first_token=_summarize_latency(timing.first_token_s for timing in every),
         time_between_tokens=_summarize_latency(gap for timing in every for gap in timing.gaps_s),
+        bandwidth_share=statistics.median(map(limit.share_of, rounds)) if limit else None,
+        streams_at_once=at_once if at_once < shape.streams else None,
     )
     return MeasuredPoint(point=point, prefill=prefill, decode=decode)
+
+
+def _count_streams_at_once(timings: list[Timing]) -> int:
+    """Count the most streams that were between their first and their last token at one time."""
+    changes = [*((timing.arrivals[0], 1) for timing in timings), *((timing.arrivals[-1], -1) for timing in timings)]
+    return max(accumulate(change for _, change in sorted(changes)))
 
 
 def _compute_rates(timings: list[Timing]) -> tuple[float, float, float]:
@@ -148,7 +171,7 @@ def plan_sweep(server: Server, settings: BenchmarkSettings) -> Sweep:
         if context_tokens and shape.needs.context_tokens > context_tokens:
             reason = f"The request exceeds the context of {context_tokens:,} tokens."
         elif not is_asked_for and server.has_room_for(headline.needs) and not server.has_room_for(shape.needs):
-            reason = "The KV cache for this many streams and tokens does not fit in memory."
+            reason = "The server has no room for this many streams and tokens at once."
         else:
             return True
         left_out.append(Gap(point=str(shape), reason=reason, is_void=False))

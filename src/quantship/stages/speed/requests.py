@@ -1,6 +1,8 @@
-"""Builds benchmark requests of a given length, and times one streamed request."""
+"""Builds benchmark requests of a given length, and times those that are sent together."""
 
+import math
 import random
+import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from quantship.corpus.documents import built_in_documents
-from quantship.serving.client import Client, RequestRefusedError, Streamed
+from quantship.serving.client import Client, RequestRefusedError, Round, Streamed
 from quantship.serving.dialect import CHAT, COMPLETION
 from quantship.serving.reply import Chunk
 
@@ -21,6 +23,10 @@ _SIZING_TRIES = 3
 _TEXT_TOLERANCE, _TEMPLATE_TOKENS = 0.1, 8
 _MOST_CACHED_SHARE = 0.25
 _GO_ON = "\n\nGo on with this text, at great length."
+_MOST_BUSY_SHARE, _MOST_QUEUED_SHARE, _MOST_LAG_SHARE = 0.9, 0.4, 0.1
+_MOST_LATE_SHARE = 0.1
+# The third such round voids a measurement. A long one is allowed one more for every four that were kept.
+_MOST_CLIENT_BOUND_ROUNDS, _KEPT_ROUNDS_PER_EXCUSE = 3, 4
 
 
 class InvalidTimingError(Exception):
@@ -29,6 +35,10 @@ class InvalidTimingError(Exception):
 
 class StalledTimingError(InvalidTimingError):
     """The server stopped sending tokens, so another form of request is not worth a try."""
+
+
+class ClientBoundError(InvalidTimingError):
+    """This client did not keep up with the server, so the times are the client's."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,10 @@ class Timing:
 
     @property
     def decode_tokens_per_s(self) -> float:
-        return (self.output_tokens - 1) / self.decode_s
+        if not self.decode_s:
+            return math.inf
+        # Tokens that were read together with the first had been decoded before it was timed.
+        return max(1, self.output_tokens - self.arrivals.count(self.arrivals[0])) / self.decode_s
 
     @property
     def is_burst(self) -> bool:
@@ -70,8 +83,58 @@ class Timing:
         return [later - earlier for earlier, later in pairwise(self.arrivals[: max(2, len(self.arrivals) - 1)])]
 
 
-def time_request(client: Client, route: str, request: Mapping[str, Any]) -> Timing:
-    streamed = client.stream(route, {"temperature": 0, **request, **client.dialect.no_cache_fields()})
+@dataclass(frozen=True)
+class TimedRound:
+    """The timings of requests that were sent together."""
+
+    timings: list[Timing]
+    cost: Round
+
+    def find_client_limit(self, *, shares_cores: bool) -> str | None:
+        """Say how the client was the limit, or return None if it kept up.
+
+        Waiting for a core does not count if the server `shares_cores`, as an engine on the CPU does by design.
+        """
+        cost = self.cost
+        queued = 0 if shares_cores else cost.queued_seconds / cost.seconds
+        busy = min(1, cost.cpu_seconds / cost.seconds + queued)
+        # A busy client that still reads each token before the next one arrives has kept up.
+        late = statistics.fmean(gap == 0 for timing in self.timings for gap in timing.gaps_s)
+        if late > _MOST_LATE_SHARE and queued >= _MOST_QUEUED_SHARE:
+            return f"it waited for a CPU core for {queued:.0%} of the time, and read {late:.0%} of the tokens late"
+        if late > _MOST_LATE_SHARE and busy >= _MOST_BUSY_SHARE:
+            return f"it was busy for {busy:.0%} of the time, and read {late:.0%} of the tokens late"
+        if cost.lag_seconds > _MOST_LAG_SHARE * cost.seconds:
+            return f"it was held up for {cost.lag_seconds * 1000:,.0f} ms of a round of {cost.seconds * 1000:,.0f} ms"
+        if 2 * sum(not timing.decode_s for timing in self.timings) >= len(self.timings):
+            return "whole answers had arrived before it read their first token"
+        return None
+
+
+class ClientCheck:
+    """Leaves out the rounds in which the client was the limit, and voids the measurement if they recur."""
+
+    def __init__(self, *, shares_cores: bool) -> None:
+        self._shares_cores = shares_cores
+        self._kept = self._left_out = 0
+
+    def keeps(self, timed: TimedRound) -> bool:
+        if not (limit := timed.find_client_limit(shares_cores=self._shares_cores)):
+            self._kept += 1
+            return True
+        self._left_out += 1
+        if self._left_out >= _MOST_CLIENT_BOUND_ROUNDS + self._kept // _KEPT_ROUNDS_PER_EXCUSE:
+            raise ClientBoundError(f"quantship's client was the limit, not the server: {limit}.")
+        return False
+
+
+def time_requests(client: Client, route: str, requests: Sequence[Mapping[str, Any]]) -> TimedRound:
+    bodies = [{"temperature": 0, **request, **client.dialect.no_cache_fields()} for request in requests]
+    sent = client.stream_together(route, bodies)
+    return TimedRound([_check_timing(streamed) for streamed in sent.streams], sent)
+
+
+def _check_timing(streamed: Streamed) -> Timing:
     if streamed.reply.stalled:
         raise StalledTimingError(f"a stream stalled. {streamed.reply.error}")
     if streamed.reply.error:
@@ -80,7 +143,7 @@ def time_request(client: Client, route: str, request: Mapping[str, Any]) -> Timi
         timing = _read_timing(streamed)
     except (ValueError, TypeError, AttributeError, LookupError) as error:
         raise InvalidTimingError("the server's token counts are malformed.") from error
-    if len(timing.arrivals) < 2 or timing.output_tokens < 2 or not timing.decode_s:
+    if len(timing.arrivals) < 2 or timing.output_tokens < 2:
         raise InvalidTimingError("the server did not stream its answer, or ended it at once.")
     return timing
 
@@ -137,13 +200,25 @@ class RequestSender:
         with suppress(RequestRefusedError, ValueError, LookupError, TypeError):
             self._ids = client.tokenize(text)
 
-    def warm_up(self, *, is_brief: bool = False) -> None:
+    def warm_up(self, streams: int, *, is_brief: bool = False) -> None:
         """Find a request format that the server accepts and, for text prompts, the number of words to send."""
         if is_brief and self._ids and self._prompt_tokens > _BRIEF_PROMPT_TOKENS:
             self._length = _BRIEF_PROMPT_TOKENS
             self._send(min(self._output_tokens, _WARM_UP_TOKENS))
             self._length = self._prompt_tokens
-            return None
+            return
+        self._choose_format()
+        if streams > 1 and not is_brief:
+            # A GPU engine compiles kernels and captures graphs when it first meets a batch size.
+            self._send(min(self._output_tokens, _WARM_UP_TOKENS), streams)
+
+    def time_round(self, streams: int) -> TimedRound:
+        timed = self._send(self._output_tokens, streams)
+        for timing in timed.timings:
+            self._check_counts(timing)
+        return timed
+
+    def _choose_format(self) -> None:
         failures = []
         for form in (form for form in _REQUEST_FORMATS if self._ids or not form.takes_ids):
             self._form = form
@@ -155,8 +230,8 @@ class RequestSender:
                 failures.append(error)
         raise failures[0]
 
-    def time_one(self) -> Timing:
-        timing, wanted = self._send(self._output_tokens), (self._prompt_tokens, self._output_tokens)
+    def _check_counts(self, timing: Timing) -> None:
+        wanted = (self._prompt_tokens, self._output_tokens)
         is_exact = (timing.prompt_tokens, timing.output_tokens) == wanted
         is_near = self._is_near(timing, 2.5) and wanted[1] / 4 <= timing.output_tokens <= wanted[1] + 1
         if not (is_exact if self._form.takes_ids else is_near):
@@ -166,12 +241,11 @@ class RequestSender:
         by_chance = 0 if self._client.dialect.no_cache_fields() else _OPENING_PIECES - 1
         if timing.cached_tokens > (by_chance if self._form.takes_ids else _MOST_CACHED_SHARE * timing.prompt_tokens):
             raise InvalidTimingError(f"the server took {timing.cached_tokens} prompt tokens from its cache.")
-        return timing
 
     def _calibrate_length(self) -> None:
         self._length = self._prompt_tokens if self._form.takes_ids else max(1, self._prompt_tokens // 3)
         for _ in range(_SIZING_TRIES):
-            timing = self._send(min(self._output_tokens, _WARM_UP_TOKENS))
+            (timing,) = self._send(min(self._output_tokens, _WARM_UP_TOKENS)).timings
             if self._form.takes_ids:
                 if timing.prompt_tokens != self._prompt_tokens:
                     raise InvalidTimingError(
@@ -186,7 +260,11 @@ class RequestSender:
         allowed = tolerances * (_TEXT_TOLERANCE * self._prompt_tokens + _TEMPLATE_TOKENS)
         return abs(timing.prompt_tokens - self._prompt_tokens) <= allowed
 
-    def _send(self, output_tokens: int) -> Timing:
+    def _send(self, output_tokens: int, streams: int = 1) -> TimedRound:
+        requests = [self._make_request(output_tokens) for _ in range(streams)]
+        return time_requests(self._client, self._form.route, requests)
+
+    def _make_request(self, output_tokens: int) -> dict[str, Any]:
         form = self._form
         request: dict[str, Any] = {"max_tokens": output_tokens}
         if form.ignores_eos:
@@ -197,7 +275,7 @@ class RequestSender:
             request["prompt"] = " ".join(self._make_prompt(self._words))
         else:
             request["messages"] = [{"role": "user", "content": " ".join(self._make_prompt(self._words)) + _GO_ON}]
-        return time_request(self._client, form.route, request)
+        return request
 
     def _make_prompt(self, pieces: list[Any]) -> list[Any]:
         """Start with random pieces, which defeat a prefix cache, and continue with one passage from a random offset.

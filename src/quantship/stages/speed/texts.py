@@ -21,7 +21,7 @@ def time_texts(client: Client, task: Task, settings: BenchmarkSettings, activity
     for number in range(max(settings.repeats, settings.most_repeats) + 1):
         # The number keeps a decoder from finding a text in its prompt cache.
         texts = [f"{number} {pair.passage}" for pair in pairs]
-        began = time.perf_counter()
+        began, cpu_began = time.perf_counter(), time.thread_time()
         try:
             if task == "embedding":
                 embed(client, texts)
@@ -29,7 +29,8 @@ def time_texts(client: Client, task: Task, settings: BenchmarkSettings, activity
                 rerank(client, pairs[number % len(pairs)].query, texts)
         except RequestRefusedError as error:
             raise InvalidTimingError(f"the server refused a request ({error}).") from error
-        elapsed = time.perf_counter() - began
+        # On a GPU, parsing the vectors here can take as long as computing them there.
+        elapsed = time.perf_counter() - began - (time.thread_time() - cpu_began)
         activity.advance()
         if number == 0:  # the warm-up
             continue
