@@ -7,6 +7,8 @@ width and parameter count, but the order and sizes of some layers are approximat
 import json
 import math
 import os
+import re
+from collections import Counter
 
 _SHARD_BYTES = 50 * 10**9
 _LLAMA_TURN = "<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
@@ -265,8 +267,11 @@ def recipe_for(name):
     return name if name in list(MODELS)[-3:] else "default"
 
 
-def write_real_shape(parent, name, **changes):
-    """Write the model `name` to `parent / name`, and return that folder. `changes` replace keys of its config."""
+def write_real_shape(parent, name, *, stacks_experts=False, **changes):
+    """Write the model `name` to `parent / name`, and return that folder. `changes` replace keys of its config.
+
+    With `stacks_experts`, each layer has one tensor for each projection of its experts, which is far quicker to plan.
+    """
     config, shapes, markers, chat = MODELS[name]()
     folder = parent / name
     folder.mkdir(parents=True, exist_ok=True)
@@ -277,8 +282,14 @@ def write_real_shape(parent, name, **changes):
         colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
         _write_json(folder / "preprocessor_config.json", sizes | colours)
     _write_tokenizer(folder, markers, chat)
-    _write_shards(folder, shapes)
+    _write_shards(folder, _stack_experts(shapes) if stacks_experts else shapes)
     return folder
+
+
+def _stack_experts(shapes):
+    stacks = {name: re.sub(r"experts\.\d+\.(\w+)\.weight", r"experts.\1", name) for name in shapes}
+    counts = Counter(stacks.values())
+    return {stack: shapes[name] if stack == name else (counts[stack], *shapes[name]) for name, stack in stacks.items()}
 
 
 def _write_tokenizer(folder, markers, chat):

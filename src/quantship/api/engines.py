@@ -59,6 +59,10 @@ class Engine(ABC):
         """
         return ServeCommand(question.profile.args, question.profile.env)
 
+    def predict_room(self, question: ServeQuestion) -> bool:
+        """Return what a server's `has_room_for` will say of the question's `needs`."""
+        return True
+
     def predict_model(self, file: str, size: FileSize, forecast: Forecast, context: Context) -> SizedModel | None:
         """Size the layers of a file that is yet to be built, with no toolchain. None if the source cannot tell."""
         with suppress(InputError):

@@ -43,5 +43,3 @@ class ServeCommand:
     warnings: tuple[str, ...] = ()
     exceeds_memory: bool = False
     """As `Server.exceeds_memory`: such a baseline is not served, and only its logits are computed."""
-    has_room: bool = True
-    """As `Server.has_room_for`: whether the model and the question's `needs` fit the devices whole."""

@@ -25,6 +25,9 @@ Name = Annotated[
     typer.Option("--name", metavar="NAME", help="Names the release, its files and its repos. Default: the source's."),
 ]
 Recipe = Annotated[str, typer.Option(metavar="NAME|FILE", help="A built-in recipe, or a YAML file.")]
+Gpus = Annotated[
+    str | None, typer.Option(metavar="LIST", help="The GPUs, as 4xh100 or 2x24GiB,1x16GiB. Default: this machine's.")
+]
 Quants = Annotated[
     list[str] | None,
     typer.Option("--quant", metavar="TYPE", help="NVFP4, FP8, a GGUF type such as Q4_K_M, or tuned:GOAL. Repeatable."),
@@ -92,6 +95,7 @@ class PlanOptions(NamedTuple):
     quants: Quants = None
     depth: Depth = None
     low_disk: LowDisk = False
+    gpus: Gpus = None
     estimate: Annotated[
         bool, typer.Option("--estimate", help="Estimate without running llama.cpp, which may need compiling first.")
     ] = False
@@ -242,10 +246,7 @@ class FitOptions(NamedTuple):
             metavar="TYPE", help="The variant to estimate memory for: BF16, NVFP4, FP8 or a GGUF type such as Q4_K_M."
         ),
     ] = None
-    gpus: Annotated[
-        str | None,
-        typer.Option(metavar="LIST", help="The GPUs, as 8x24GiB, 2x24GiB,1x16GiB or 4xh100. Default: this machine's."),
-    ] = None
+    gpus: Gpus = None
     context: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Context length per request. Default: 8192, or the model's limit."),

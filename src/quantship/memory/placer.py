@@ -53,9 +53,11 @@ class Placer:
         """Whether the idle GPUs and the main memory together cannot hold the model."""
         if self.needs_full_offload:
             return self.overflows_unified_memory(self.idle_bytes)
-        if self.backend == "metal":
-            return self.place([]).host_bytes > self.machine.memory_bytes
-        return self.place(self.idle_bytes).host_bytes > self.machine.memory_bytes
+        if self.place([]).host_bytes <= self.machine.memory_bytes:
+            return False
+        if self.backend != "cuda":
+            return True
+        return not self.has_room() and self.place(self.idle_bytes).host_bytes > self.machine.memory_bytes
 
     def overflows_unified_memory(self, gpu_bytes: Sequence[int]) -> bool:
         return self.needs_full_offload and not fits(self.layout, self.load, self._room(gpu_bytes))

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -11,10 +10,10 @@ from quantship.api.formats import Format
 from quantship.api.manifest import Skipped
 from quantship.core.errors import InputError, Problems, QuantshipError, raise_together
 from quantship.core.machine import Machine, target_of, this_machine
-from quantship.manifest.history import find_manifests
-from quantship.manifest.local import read_manifest
 from quantship.manifest.repo_kinds import check_repo_kinds
 from quantship.pipeline import retrieval
+from quantship.pipeline.machine_setup import require_setup
+from quantship.pipeline.settings import check_settings
 from quantship.recipe.gate import Depth, GateSettings, Limits
 from quantship.recipe.load import DEFAULT_RECIPE, load_recipe
 from quantship.recipe.model import DATASET_PREFIX, Recipe, SourceSettings, is_hub_name
@@ -66,6 +65,11 @@ class Engines:
         engines = [*self.loading(format), *self.loading(format.proxy_format or format)]
         return next(engine for engine in engines if engine.name in self.baselines)
 
+    def without(self, engine: Engine, formats: Sequence[Format], *, only_as_baseline: bool = False) -> "Engines":
+        """Leave out an engine, and add those that load the proxies of its `formats`."""
+        used = [each for each in self.in_use if only_as_baseline or each is not engine]
+        return _add_proxies(self.target, formats, used, [each for each in self.with_baseline if each is not engine])
+
 
 def choose_engines(recipe: Recipe, variants: Collection[str], source: Source, machine: Machine) -> Engines:
     """Choose the engines for a release. Raise InputError if an engine that the recipe requires cannot run."""
@@ -90,6 +94,10 @@ def choose_engines_for(
     wanted = [engine for engine in ENGINES if engine in also or any(map(engine.loads, formats))]
     used = [engine for engine in wanted if engine.can_run(recipe, target, bool(machine.gpus))]
     baselines = [engine for engine in used if not source or engine.can_serve_source(recipe, source, machine)]
+    return _add_proxies(target, formats, used, baselines)
+
+
+def _add_proxies(target: str, formats: Sequence[Format], used: list[Engine], baselines: list[Engine]) -> Engines:
     for format in formats:
         if not any(engine.loads(format) for engine in baselines):
             proxies = [engine for engine in ENGINES if format.proxy_format and engine.loads(format.proxy_format)]
@@ -169,18 +177,41 @@ class Request:
 
     def on_this_machine(self, builder: Machine | None = None) -> "Plan":
         """Plan the request for this machine. Pass `builder` if another machine has built the files."""
-        source, recipe, builder = self.source, self.recipe, builder or this_machine()
+        plan = self._plan(this_machine(), builder or this_machine())
+        require_setup(self.recipe, () if builder else plan.variants.quants, plan.engines.in_use)
+        return plan
+
+    def on_another_machine(self, machine: Machine) -> "Plan":
+        return replace(self._plan(machine, machine), elsewhere=machine)
+
+    def _plan(self, machine: Machine, builder: Machine) -> "Plan":
+        source, recipe = self.source, self.recipe
         obstacles = {name: format_of(name).check_machine(name, source, recipe, builder) for name in self.variants.names}
         variants = self.variants.without(obstacles)
-        return Plan(source, recipe, variants, choose_engines(recipe, variants.names, source, this_machine()), builder)
+        return Plan(source, recipe, variants, choose_engines(recipe, variants.names, source, machine), builder)
 
 
 @dataclass(frozen=True)
 class Plan(Request):
-    """A request, with the variants and engines that are possible on this machine."""
+    """A request, with the variants and engines that are possible on a machine."""
 
     engines: Engines
     builder: Machine
+    elsewhere: Machine | None = None
+    """The machine of a plan that is only shown, if it is not this one."""
+    notes: tuple[str, ...] = ()
+    """Warnings about the servers."""
+
+    @property
+    def machine(self) -> Machine:
+        return self.elsewhere or this_machine()
+
+    def without(self, errors: Mapping[str, QuantshipError | None]) -> "Plan":
+        """Skip the default variants that have an error, and the engines that only they needed."""
+        if (variants := self.variants.without(errors)) == self.variants:
+            return self
+        engines = choose_engines(self.recipe, variants.names, self.source, self.machine)
+        return replace(self, variants=variants, engines=engines)
 
     def scope(self, variant: str) -> Scope:
         return scope_of(variant, self.variants.names, self.recipe)
@@ -204,7 +235,7 @@ class Plan(Request):
             notes.append(
                 f"No variant can pass on this machine: the recipe's gate.required_targets requires {', '.join(absent)}."
             )
-        return list(dict.fromkeys(notes))
+        return list(dict.fromkeys((*notes, *self.notes)))
 
     def draft_names(self) -> set[str]:
         return {
@@ -256,9 +287,7 @@ def read_request(
         chosen_probes(gate)
     with problems.collect():
         check_repo_kinds(settings.publish)
-    for require in (_require_files, _reject_untested_baseline, _reject_unused_calibration_text):
-        with problems.collect():
-            require(settings)
+    check_settings(settings, problems)
     with problems.collect():
         resolved, entries = _inspect_source(source, settings, selection, problems)
     problems.raise_any()
@@ -288,14 +317,6 @@ def _inspect_source(
         if variants := selection.of(format):
             format.check_source(variants, source, entries, recipe, problems)
     return source, entries
-
-
-def _reject_untested_baseline(recipe: Recipe) -> None:
-    if (reference := recipe.gate.reference) != BASELINE and BASELINE in (recipe.variants or ()):
-        raise InputError(
-            f"With gate.reference {reference}, the {BASELINE} file is never loaded, and so cannot be released.",
-            f"Leave {BASELINE} out of the variants, or set gate.reference to {BASELINE} in the recipe.",
-        )
 
 
 def require_a_destination(plan: Plan, owner: str | None) -> None:
@@ -347,26 +368,3 @@ def with_source_options(recipe: Recipe, base: str | None, name: str | None = Non
         )
     options = SourceSettings(base=base, name=name).model_dump(exclude_defaults=True, mode="json")
     return recipe.model_copy(update={"source": recipe.source.model_copy(update=options)})
-
-
-def _reject_unused_calibration_text(recipe: Recipe) -> None:
-    is_used = any(format.uses_calibration_text(recipe) for format in FORMATS)
-    if not is_used and (recipe.calibration.file or recipe.calibration.dataset):
-        raise InputError(
-            "The calibration text would go unused, since the recipe computes no importance matrix.",
-            "Set gguf.imatrix to `compute` in the recipe, or leave the calibration text out.",
-        )
-
-
-def _require_files(recipe: Recipe) -> None:
-    for purpose, path in (("calibration", recipe.calibration.file), ("evaluation", recipe.evaluation.file)):
-        if path and not path.is_file():
-            raise InputError(
-                f"The {purpose} text {path} is not a file.",
-                "Check the path. In a recipe, a relative path starts at the recipe's folder.",
-            )
-    if isinstance(recipe.gate.previous, Path):
-        for manifest in find_manifests(recipe.gate.previous):
-            read_manifest(manifest)
-    for format in FORMATS:
-        format.check_recipe(recipe)

@@ -33,7 +33,8 @@ def estimate(hub, tmp_path, monkeypatch):
     def make(*variants, shapes=MLP, machine=CPU, source="org/m", reflinks=True, **recipe):
         monkeypatch.setattr(disk, "supports_reflinks", lambda _: reflinks)
         monkeypatch.setattr(sizes, "shapes_of", lambda _: shapes)
-        monkeypatch.setattr(sizes, "this_machine", lambda: machine)
+        monkeypatch.setattr("quantship.pipeline.plan.this_machine", lambda: machine)
+        monkeypatch.setattr("quantship.pipeline.plan.require_setup", lambda *_: None)
         (tmp_path / "recipe.yaml").write_text(yaml.safe_dump({"variants": list(variants), **recipe}))
         return estimate_release(make_plan(source, str(tmp_path / "recipe.yaml")))
 
@@ -110,7 +111,8 @@ def test_the_gate_of_a_file_that_is_not_its_own_control_takes_a_quantization_lon
 @pytest.mark.parametrize("variant", ["Q4_K_M", "NVFP4_GGUF"])
 def test_a_kv_cache_type_adds_a_pass_whether_a_flag_or_a_variable_sets_it(estimate, variant):
     settings = ({}, {"args": ["-ctk", "f16"]}, {"args": ["-ctk", "q8_0"]}, {"env": {"LLAMA_ARG_CACHE_TYPE_K": "q8_0"}})
-    plain, default, flag, variable = (estimate(variant, serve={"llama_cpp": each}).hours for each in settings)
+    estimates = (estimate(variant, serve={"llama_cpp": each}) for each in settings)
+    plain, default, flag, variable = (each.seconds[Stage("gate", variant)] for each in estimates)
     assert plain == default < flag == variable
 
 

@@ -36,19 +36,28 @@ def count_other_bytes(question: ServeQuestion) -> int:
     return round(_EXTRA_MODEL_FACTOR * (projector_bytes + question.draft_bytes))
 
 
+def make_placer(question: ServeQuestion) -> Placer | None:
+    """Return None if the model's sizes are unknown, or the profile itself places it on the GPUs."""
+    backend, profile = _predict_device(question), question.profile
+    if not question.model or (backend != "cpu" and sets_placement(profile)):
+        return None
+    load = plan_workload(profile, question.needs or Needs(LEAST_SERVED_TOKENS))
+    layers = question.recipe.llama_cpp.gpu_layers
+    return Placer(question.machine, backend, layers, question.model.layout, load, count_other_bytes(question))
+
+
+def _predict_device(question: ServeQuestion) -> str:
+    return "cpu" if disables_gpus(question.profile) else predict_backend(question.recipe, question.machine)
+
+
 def plan_command(question: ServeQuestion) -> ServeCommand:
     """Return the command on an idle machine, where a model that fits one GPU takes the first."""
     machine, profile, settings = question.machine, question.profile, question.recipe.llama_cpp
-    built_for = predict_backend(question.recipe, machine)
-    backend = "cpu" if disables_gpus(profile) else built_for
-    if built_for != backend:
+    backend, placer = _predict_device(question), make_placer(question)
+    if backend != predict_backend(question.recipe, machine):
         settings = settings.model_copy(update={"gpu_layers": 0})
         question = replace(question, recipe=question.recipe.model_copy(update={"llama_cpp": settings}))
-    placer, units = None, list(range(len(machine.gpus))) if backend == "cuda" else [0] * (backend == "metal")
-    if question.model and not (backend != "cpu" and sets_placement(profile)):
-        load = plan_workload(profile, question.needs or Needs(LEAST_SERVED_TOKENS))
-        placer = Placer(machine, backend, settings.gpu_layers, question.model.layout, load, count_other_bytes(question))
-        units = placer.list_gpus_that_fit()[:1] or units
+    units = (placer.list_gpus_that_fit()[:1] or range(len(placer.idle_bytes))) if placer else ()
     gpu_bytes = [placer.idle_bytes[unit] for unit in units] if placer else []
     command, placement = build_command(question, placer, gpu_bytes, settings.threads or machine.cores)
     env = {}
@@ -63,11 +72,10 @@ def plan_command(question: ServeQuestion) -> ServeCommand:
         return replace(command, warnings=(note,) * is_unknown)
     placement = placement or placer.place([])
     if len(units) > MAX_GPUS:
-        cause = f"llama.cpp uses at most {MAX_GPUS} GPUs, and this machine has {len(units)}."
+        cause = f"llama.cpp uses at most {MAX_GPUS} GPUs, and the machine has {len(units)}."
         return replace(command, obstacle=UnsupportedError(cause, "Select fewer with CUDA_VISIBLE_DEVICES."))
     return replace(
         command,
-        has_room=placer.has_room(),
         exceeds_memory=placer.exceeds_memory(),
         obstacle=command.obstacle or _find_obstacle(question, placer, placement),
         warnings=_list_warnings(question, placer, placement),
@@ -146,7 +154,7 @@ def _explain_overflow(question: ServeQuestion, placer: Placer, free_bytes: int) 
     if not placer.overflows_unified_memory(placer.idle_bytes):
         next_step = "Stop the other programs that use much memory, and run again."
     return UnsupportedError(
-        f"{_name_file(question)} needs {needed} in llama-server, and {format_memory(free_bytes)} of this machine's "
+        f"{_name_file(question)} needs {needed} in llama-server, and {format_memory(free_bytes)} of the machine's "
         "unified memory is free for it. Layers on the CPU would take the same memory.",
         next_step,
     )
@@ -158,11 +166,24 @@ def _find_obstacle(question: ServeQuestion, placer: Placer, placement: Placement
             f"{_name_file(question)} does not fit the GPUs with {placement.gpu_layers} layers offloaded.",
             "Lower llama_cpp.gpu_layers in the recipe, or leave it out to offload as many as fit.",
         )
+    if placer.backend == "cuda" and placer.gpu_layers is None:
+        if not placement.gpu_layers:
+            return UnsupportedError(
+                f"{_name_file(question)} has no layer that fits the GPU memory.",
+                "To serve it on the CPU, set llama_cpp.gpu_layers to 0 in the recipe.",
+            )
+        if placement.host_bytes > placer.machine.memory_bytes:
+            return UnsupportedError(
+                f"{_name_file(question)} needs {format_memory(placement.host_bytes)} of main memory in llama-server "
+                f"beside the GPUs, and the machine has {format_memory(placer.machine.memory_bytes)}.",
+                "Choose a smaller variant, or a machine with more memory. To read it from disk for every token, "
+                "which can take days, set llama_cpp.gpu_layers to 0 in the recipe.",
+            )
     # The weights are mapped from the file, and are the only part that can be paged out.
     if (resident := placement.host_bytes - placement.host.weights_bytes) > placer.machine.memory_bytes:
         return UnsupportedError(
             f"{_name_file(question)} needs {format_memory(resident)} of main memory for llama-server's KV cache and "
-            f"buffers, and this machine has {format_memory(placer.machine.memory_bytes)}.",
+            f"buffers, and the machine has {format_memory(placer.machine.memory_bytes)}.",
             "Lower --ctx-size or --parallel in the recipe's serve.llama_cpp, or use a machine with more memory.",
         )
     return None
@@ -172,7 +193,7 @@ def _list_warnings(question: ServeQuestion, placer: Placer, placement: Placement
     if placer.exceeds_memory():
         memories = "GPU and main memory" if placement.devices else "main memory"
         return (
-            f"{_name_file(question)} exceeds this machine's {memories}, so llama.cpp will read it from disk for "
+            f"{_name_file(question)} exceeds the machine's {memories}, so llama.cpp will read it from disk for "
             "every token. That can take days: use a larger machine.",
         )
     if placement.devices and not placement.fits and placer.gpu_layers is None:

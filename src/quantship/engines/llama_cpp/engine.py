@@ -18,7 +18,7 @@ from quantship.core.errors import InputError
 from quantship.core.machine import Machine
 from quantship.core.step import label_of
 from quantship.engines.llama_cpp.allowed_flags import ALLOW_LIST
-from quantship.engines.llama_cpp.command import plan_command
+from quantship.engines.llama_cpp.command import make_placer, plan_command
 from quantship.engines.llama_cpp.flags import (
     LOSSY_FLAGS,
     apply_profile,
@@ -91,6 +91,10 @@ class LlamaCppEngine(Engine):
 
     def plan_server(self, question: ServeQuestion) -> ServeCommand:
         return plan_command(question)
+
+    def predict_room(self, question: ServeQuestion) -> bool:
+        placer = make_placer(question)
+        return not placer or placer.has_room()
 
     def predict_model(self, file: str, size: FileSize, forecast: Forecast, context: Context) -> SizedModel | None:
         layout = size.layout or estimate_layout(forecast.source, forecast.shapes, size)

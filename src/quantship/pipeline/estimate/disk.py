@@ -81,7 +81,7 @@ def _estimate_converted_bytes(draft: Source) -> int:
 
 
 def _estimate_release_folder_bytes(plan: Plan, forecast: Forecast) -> int:
-    if supports_reflinks(home_folder()):
+    if not plan.elsewhere and supports_reflinks(home_folder()):
         return 0
     names = plan.variants.names
     total = sum(forecast.sizes[name] for name in names if not forecast.low_disk or plan.is_needed_to_the_end(name))
@@ -94,5 +94,6 @@ def _estimate_release_folder_bytes(plan: Plan, forecast: Forecast) -> int:
 
 def _estimate_records_bytes(plan: Plan) -> int:
     servers = {"PREFECT_API_URL": _PREFECT_BYTES, "MLFLOW_TRACKING_URI": _MLFLOW_BYTES}
-    records = [_EVIDENCE_BYTES, *(size for variable, size in servers.items() if not os.environ.get(variable))]
+    embedded = (size for variable, size in servers.items() if plan.elsewhere or not os.environ.get(variable))
+    records = [_EVIDENCE_BYTES, *embedded]
     return sum(fixed + per_variant * (1 + len(plan.variants.quants)) for fixed, per_variant in records)

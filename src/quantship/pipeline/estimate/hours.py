@@ -4,7 +4,7 @@ Each Format estimates its own builds. This module adds the download, the gate an
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from quantship.api.engines import Engine
@@ -15,10 +15,11 @@ from quantship.core.progress import SHARED, Stage
 from quantship.memory.layout import layout_from_config
 from quantship.pipeline.estimate.base import find_compared_base, list_base_files
 from quantship.pipeline.estimate.disk import count_download_bytes, list_built_files
+from quantship.pipeline.estimate.servers import PlannedServer
 from quantship.pipeline.plan import Plan
 from quantship.recipe.gate import Depth
 from quantship.recipe.variants import BASELINE
-from quantship.registry import BASELINE_FORMAT, FORMATS, format_of, spec_of
+from quantship.registry import BASELINE_FORMAT, FORMATS, engine_named, format_of, spec_of
 from quantship.source.retrieval import task_of
 from quantship.source.source import Source
 from quantship.stages.behaviour.asking import count_thinking_replies
@@ -59,18 +60,24 @@ _RETRIEVAL_TOKENS = {"embedding": 4_000, "reranking": 8_000}  # in the test text
 _USUAL_REASONING_TOKENS = 1000  # in one reply; assumed
 
 
-def estimate_seconds_by_stage(plan: Plan, forecast: Forecast, others: Sequence[Source]) -> dict[Stage, float]:
+def estimate_seconds_by_stage(
+    plan: Plan, forecast: Forecast, others: Sequence[Source], servers: Sequence[PlannedServer]
+) -> dict[Stage, float]:
     """`others` are the models that are downloaded beside the source."""
     seconds: defaultdict[Stage, float] = defaultdict(float)
     seconds[Stage("start")] = _START_SECONDS / forecast.cpu.pace
     seconds[Stage("download")] = count_download_bytes([plan.source, *others]) / _DOWNLOAD_BYTES_PER_S
-    for variant, steps in ((BASELINE, _estimate_baseline(plan, forecast)), *_estimate_variants(plan, forecast)):
+    baseline = _estimate_baseline(plan, forecast, {each.engine for each in servers if each.variant == BASELINE})
+    for variant, steps in ((BASELINE, baseline), *_estimate_variants(plan, forecast)):
         for name, step_seconds in steps:
             seconds[Stage(name, variant)] += step_seconds
+    for server in servers:
+        start = engine_named(server.engine).start_seconds + forecast.sizes[server.file] / _DISK_BYTES_PER_S
+        seconds[Stage(server.purpose, server.variant)] += start
     return dict(seconds)
 
 
-def _estimate_baseline(plan: Plan, forecast: Forecast) -> _Steps:
+def _estimate_baseline(plan: Plan, forecast: Forecast, served_in: Collection[str]) -> _Steps:
     gate = plan.recipe.gate
     if plan.source.merge:
         yield "convert", plan.source.weight_bytes / _MERGE_BYTES_PER_S / forecast.cpu.pace
@@ -82,8 +89,13 @@ def _estimate_baseline(plan: Plan, forecast: Forecast) -> _Steps:
                 "gate",
                 forecast.tool_start_seconds + _SOURCE_CHECK_TOKENS * forecast.estimate_speed(BASELINE).prefill_seconds,
             )
-    for engine in plan.engines.with_baseline:
+    for engine in plan.engines.in_use:
         file = gate.reference if engine.loads(BASELINE_FORMAT) else BASELINE
+        if engine.name not in served_in:
+            if gate.depth != "static":  # its logits are computed without a server
+                reading = plan.recipe.evaluation.positions * forecast.estimate_speed(file).prefill_seconds
+                yield "gate", forecast.tool_start_seconds + forecast.sizes[file] / _DISK_BYTES_PER_S + reading
+            continue
         yield from _estimate_serving(plan, forecast, engine, BASELINE, file, plan.scope(BASELINE))
         if find_compared_base(plan):  # the base reads the text too
             yield "gate", engine.start_seconds + _estimate_fine_tune_seconds(plan, forecast, engine, file)
@@ -128,10 +140,9 @@ def _estimate_serving(plan: Plan, forecast: Forecast, engine: Engine, variant: s
     is_on_cpu = backend == "cpu" if backend else not forecast.machine.gpus
     speed = forecast.estimate_speed(file, backend)
     profiles = select_profiles(engine.serving(recipe), variant, plan.engines.target, scope)
-    start = engine.start_seconds + forecast.sizes[file] / _DISK_BYTES_PER_S
     if (task := task_of(plan.source)) != "generation":
         seconds = 0 if depth == "static" else speed.prefill_seconds
-        yield "gate", len(profiles) * (start + _RETRIEVAL_TOKENS[task] * seconds)
+        yield "gate", len(profiles) * _RETRIEVAL_TOKENS[task] * seconds
         if variant == BASELINE and recipe.gate.transformers:
             yield "gate", _RETRIEVAL_TOKENS[task] * seconds
         yield "benchmark", len(profiles) * min(_RETRIEVAL_TOKENS[task] * seconds, recipe.benchmark.max_seconds)
@@ -145,7 +156,7 @@ def _estimate_serving(plan: Plan, forecast: Forecast, engine: Engine, variant: s
             probes += _estimate_work_seconds(forecast, speed, _LONG_PROMPTS_WORK[recipe.gate.depth], is_on_cpu)
     # The baseline reads every answer, to judge the text.
     probes += _PROBE_WORK[depth].answer_tokens * forecast.estimate_speed(BASELINE, backend).prefill_seconds
-    yield "gate", len(profiles) * (start + probes)
+    yield "gate", len(profiles) * probes
     if recipe.gate.depth == "static":
         return
     # Where only the second half of each chunk is scored, twice as many tokens are read.
@@ -156,7 +167,9 @@ def _estimate_serving(plan: Plan, forecast: Forecast, engine: Engine, variant: s
     if find_compared_base(plan):
         yield "gate", _estimate_fine_tune_seconds(plan, forecast, engine, file)
     is_swept = variant == file and variant in plan.variants.names
-    yield "benchmark", len(profiles) * _estimate_benchmark_seconds(forecast, speed, is_on_cpu, is_swept)
+    gpu_bytes = sum(gpu.memory_bytes or forecast.machine.memory_bytes for gpu in forecast.machine.gpus)
+    uses_cpu = is_on_cpu or 0 < gpu_bytes < forecast.sizes[file]
+    yield "benchmark", len(profiles) * _estimate_benchmark_seconds(forecast, speed, uses_cpu, is_swept)
 
 
 def _estimate_work_seconds(forecast: Forecast, speed: Speed, work: _ProbeWork, is_on_cpu: bool) -> float:

@@ -7,15 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, InstanceOf
 
 from quantship.api.estimates import FileSize, Forecast, count_parameters
 from quantship.api.formats import Context
 from quantship.api.manifest import Skipped
 from quantship.core import progress
 from quantship.core.errors import InputError, QuantshipError, UnsupportedError
-from quantship.core.files import supports_reflinks
-from quantship.core.machine import this_machine
+from quantship.core.files import home_folder, supports_reflinks
 from quantship.core.models import Frozen
 from quantship.core.step import label_of
 from quantship.core.store import Store
@@ -24,6 +23,8 @@ from quantship.memory.layout import Workload, layout_of_size, usual_context
 from quantship.pipeline.estimate.base import find_compared_base
 from quantship.pipeline.estimate.disk import estimate_peak_bytes, list_built_files
 from quantship.pipeline.estimate.hours import estimate_seconds_by_stage
+from quantship.pipeline.estimate.obstacles import avoid_obstacles, select_started
+from quantship.pipeline.estimate.servers import PlannedServer, ServerPlanner
 from quantship.pipeline.plan import Plan
 from quantship.recipe.model import SourceSettings
 from quantship.recipe.variants import BASELINE
@@ -65,36 +66,53 @@ class ReleaseEstimate(Frozen):
     """The estimated seconds for each stage of each variant, for the progress display."""
     variants: tuple[PlannedVariant, ...]
     skipped: tuple[Skipped, ...]
+    plan: InstanceOf[Plan] = Field(exclude=True)
+    """The plan without the variants and the engines that turned out to be impossible."""
+    servers: tuple[InstanceOf[PlannedServer], ...] = Field(exclude=True)
 
 
-def estimate_release(plan: Plan, *, low_disk: bool = False, dry_run_in: Store | None = None) -> ReleaseEstimate:
-    """Estimate a release's file sizes, memory, disk use and time.
+def estimate_release(
+    plan: Plan, *, low_disk: bool = False, dry_run_in: Store | None = None, builds: bool = True
+) -> ReleaseEstimate:
+    """Estimate a release's file sizes, servers, memory, disk use and time. Raise if its machine cannot serve it.
 
     With `dry_run_in`, set up the converter and dry-run it in that store for exact sizes, and time the processor.
+    `builds` is false where another machine has made the files, so that no variant can be skipped any more.
     """
     source, recipe = plan.source, plan.recipe
-    entries = read_entries(source)
+    entries, context = read_entries(source), Context(dry_run_in or Store(home_folder()), recipe, builder=plan.builder)
     shapes = shapes_of(dequantize_entries(source, entries)) if entries else guess_shapes_from_file_size(source)
-    obstacles = {name: _find_obstacle(name, shapes, plan) for name in plan.variants.names}
-    plan = replace(plan, variants=plan.variants.without(obstacles))
-    names, exact = plan.variants.names, {}
-    if dry_run_in and entries and plan.engines.need_conversion:
-        dry_run = [BASELINE, *plan.variants.of(BASELINE_FORMAT)]
-        exact = BASELINE_FORMAT.predict_sizes(dry_run, source, entries, Context(dry_run_in, recipe))
-    sizes = _estimate_sizes(plan, shapes) | exact
+    if builds:
+        plan = plan.without({name: _find_obstacle(name, shapes, plan) for name in plan.variants.names})
     typical = BASELINE_FORMAT.estimate(BASELINE_FORMAT.typical_variant, source, shapes, recipe)
     assert typical
-    file_bytes = {file: (size or typical).size_bytes for file, size in sizes.items()}
-    forecast = Forecast(source, recipe, this_machine(), names, shapes, file_bytes, plan.engines.need_conversion)
-    if dry_run_in and exact:
+    drafts, exact = dict[str, Source | None](), dict[str, FileSize]()
+    while True:
+        names = plan.variants.names
+        if dry_run_in and entries and plan.engines.need_conversion and not exact:
+            dry_run = dict.fromkeys([BASELINE, recipe.gate.reference, *plan.variants.of(BASELINE_FORMAT)])
+            exact = BASELINE_FORMAT.predict_sizes(list(dry_run), source, entries, context)
+        for name in sorted(plan.draft_names() - drafts.keys()):
+            drafts[name] = next(_resolve_models([name], "draft model", recipe.source), None)
+        found = {name: draft for name, draft in drafts.items() if draft and name in plan.draft_names()}
+        sizes = _estimate_sizes(plan, shapes) | exact
+        assumed = {file: size or typical for file, size in sizes.items()}
+        file_bytes = {file: size.size_bytes for file, size in assumed.items()}
+        forecast = Forecast(source, recipe, plan.machine, names, shapes, file_bytes, plan.engines.need_conversion)
+        servers = ServerPlanner(plan, forecast, assumed, found, context).list_servers()
+        if not (adapted := avoid_obstacles(plan, servers, may_skip=builds)):
+            break
+        plan = adapted
+    servers, warnings = select_started(plan, servers)
+    plan = replace(plan, notes=(*plan.notes, *warnings))
+    if exact and not plan.elsewhere:
         shares = {file: size.type_shares for file, size in sizes.items() if size}
         types = {name for each in shares.values() for name, share in each.items() if share >= _LEAST_TIMED_SHARE}
-        forecast = replace(
-            forecast, type_shares=shares, cpu=BASELINE_FORMAT.measure_cpu_speed(types, Context(dry_run_in, recipe))
-        )
-    drafts = list(_resolve_models(sorted(plan.draft_names()), "draft model", recipe.source))
+        forecast = replace(forecast, type_shares=shares, cpu=BASELINE_FORMAT.measure_cpu_speed(types, context))
+    downloads = list(found.values())
     others = [*_resolve_judges(plan), *filter(None, [find_compared_base(plan)])]
-    seconds, hours = estimate_seconds_by_stage(plan, forecast, [*drafts, *others]), defaultdict[str, float](float)
+    seconds = estimate_seconds_by_stage(plan, forecast, [*downloads, *others], servers)
+    hours = defaultdict[str, float](float)
     for stage, stage_seconds in seconds.items():
         hours[stage.name] += stage_seconds / 3600
     low_disk = low_disk or recipe.resources.low_disk
@@ -105,14 +123,16 @@ def estimate_release(plan: Plan, *, low_disk: bool = False, dry_run_in: Store | 
         context_tokens=usual_context(source.context_tokens),
         source_bytes=sum(source.files.values()),
         baseline_bytes=file_bytes[BASELINE],
-        disk_bytes=estimate_peak_bytes(plan, replace(forecast, low_disk=low_disk), drafts, others),
+        disk_bytes=estimate_peak_bytes(plan, replace(forecast, low_disk=low_disk), downloads, others),
         low_disk=low_disk,
-        low_disk_bytes=estimate_peak_bytes(plan, replace(forecast, low_disk=True), drafts, others),
+        low_disk_bytes=estimate_peak_bytes(plan, replace(forecast, low_disk=True), downloads, others),
         hours=round(sum(hours.values()), 4),
         hours_by_stage={stage: round(each, 4) for stage, each in hours.items() if each},
         seconds=seconds,
         variants=tuple(_describe_variant(name, sizes[name], source, is_exact=name in exact) for name in names),
         skipped=plan.variants.skipped,
+        plan=plan,
+        servers=tuple(servers),
     )
 
 
