@@ -33,9 +33,9 @@ from quantship.source.task import Task
 from quantship.stages.measuring import RESULT, store_result
 from quantship.stages.speed.bandwidth import BandwidthLimit, find_bandwidth
 from quantship.stages.speed.limits import report_void_speed, warn_of_unreliable_speed
+from quantship.stages.speed.needs import prefer_gate_server, size_for_series, size_for_workloads
 from quantship.stages.speed.other_load import LoadMonitor
 from quantship.stages.speed.points import (
-    SPARE_TOKENS,
     MeasuredPoint,
     RequestShape,
     margin_of_error,
@@ -51,7 +51,6 @@ _SWEEP_REPEATS = 2
 _STOPPING_RULE = {"precision", "max_repeats", "max_seconds"}
 _ATTEMPTS = 3
 _MOST_IDLE_SAMPLES = 6
-_WORKLOAD_PROMPT_TOKENS = 512
 
 
 class InvalidBenchmarkError(ToolError):
@@ -76,10 +75,16 @@ class Benchmark:
     """Times one server, inside `server.in_use()`. After an exception, `speed` still has the finished points."""
 
     def __init__(
-        self, store: Store, server: Server, settings: BenchmarkSettings, inputs: Mapping[str, object] | None = None
+        self,
+        store: Store,
+        server: Server,
+        settings: BenchmarkSettings,
+        inputs: Mapping[str, object] | None = None,
+        gate_needs: Needs | None = None,
     ) -> None:
         self.speed: Speed | None = None
         self._store, self._server, self._settings, self._inputs = store, server, settings, inputs or {}
+        self._gate_needs = gate_needs
         self._stays_busy = False
         self._void_reason: str | None = None
 
@@ -122,9 +127,8 @@ class Benchmark:
         waiting = [(name, shape) for name, shapes in series.items() for shape in shapes]
         for number, (name, shape) in enumerate(waiting):
             try:
-                # Size the server for the largest point that fits, so that it starts once for the series.
-                fitting = (other for other in series[name] if self._server.has_room_for(other.needs))
-                own = headline if shape == sweep.headline else self._measure_point(shape, max([shape, *fitting]).needs)
+                needs = size_for_series(self._server, shape, series[name])
+                own = headline if shape == sweep.headline else self._measure_point(shape, needs)
                 points = sorted({*getattr(self.speed, name), headline.point, own.point}, key=_sort_key)
                 self._update(name, points)
             except InvalidBenchmarkError as error:
@@ -139,7 +143,10 @@ class Benchmark:
         """Measure the speed-up of `speculative` over `plain`. Call it inside `speculative.in_use()`."""
         mode = speculative.profile.speculative
         assert self.speed and mode
-        own, theirs = (Benchmark(self._store, each, self._settings, self._inputs) for each in (speculative, plain))
+        own, theirs = (
+            Benchmark(self._store, each, self._settings, self._inputs, self._gate_needs)
+            for each in (speculative, plain)
+        )
         try:
             with_it, own_load = own.workloads()
             with plain.in_place_of(speculative):
@@ -155,7 +162,6 @@ class Benchmark:
         """Time the chat and code prompts on which speculation is compared."""
         traits, workloads = self._server.traits(), yaml.safe_load(read_text(CONFIGS / "workloads.yaml"))
         output_tokens = plan_headline(self._settings, traits.context_tokens).output_tokens
-        wanted = _WORKLOAD_PROMPT_TOKENS + output_tokens + SPARE_TOKENS
 
         def measure(client: Client, activity: Activity) -> list[WorkloadSpeed]:
             activity.total, speeds = len(workloads), []
@@ -166,11 +172,12 @@ class Benchmark:
             return speeds
 
         inputs = {"workloads": sha256_json(workloads), "output tokens": output_tokens}
-        needs = Needs(min(wanted, traits.context_tokens or wanted))
+        needs = prefer_gate_server(self._server, size_for_workloads(self._server, self._settings), self._gate_needs)
         return self._run_step(self._make_step("on chat and code", inputs, needs), needs, measure, list[WorkloadSpeed])
 
     def _measure_point(self, shape: RequestShape, needs: Needs, *, is_headline: bool = False) -> MeasuredPoint:
         server, least = self._server, self._settings.repeats if is_headline else _SWEEP_REPEATS
+        needs = prefer_gate_server(server, needs, self._gate_needs)
 
         def measure(client: Client, activity: Activity) -> MeasuredPoint:
             count, share = server.gpu_use()
