@@ -57,6 +57,7 @@ def test_the_oldest_gpu_is_that_of_the_locked_nvcc(vllm):
     [
         (H100, "580.95.05", 13000, "ok", "580.95.05 (CUDA 13.0)"),
         (H100, "570.86.15", 12080, "problem", "Update the driver to 580 or later"),
+        (H100, "535.183.01", 0, "problem", "driver 535.183.01 is too old"),
         (V100, "580.95.05", 13000, "problem", "(compute capability 7.0) is too old for CUDA 13.0"),
     ],
 )

@@ -60,6 +60,11 @@ class Driver:
     init_status: int | None
     """The result of cuInit. None if libcuda.so.1 could not be loaded."""
 
+    def is_older_than(self, cuda_major: int) -> bool:
+        if self.cuda:
+            return self.cuda[0] < cuda_major
+        return self.version is not None and int(self.version.partition(".")[0]) < MINIMUMS[cuda_major].driver
+
     def describe(self) -> str:
         name = f"NVIDIA driver {self.version}" if self.version else "NVIDIA driver"
         return f"{name} (CUDA {format_version(self.cuda)})" if self.cuda else name
@@ -157,7 +162,7 @@ def find_cuda_mismatch(machine: Machine, lock: Lock, user: str) -> InputError | 
         )
     # Any driver of a major version runs the programs of all its minor versions.
     driver = read_driver()
-    if not driver.cuda or driver.cuda[0] >= cuda[0]:
+    if not driver.is_older_than(cuda[0]):
         return None
     if compat := max(TOOLKITS.glob(f"cuda-{cuda[0]}*/compat/libcuda.so.1"), default=None):
         forward = f"put {compat.parent} first in LD_LIBRARY_PATH"

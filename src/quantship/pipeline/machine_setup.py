@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from quantship.api.engines import Engine
+from quantship.api.formats import Format
 from quantship.core.driver import find_driver_fault
 from quantship.core.errors import Problems
 from quantship.core.machine import this_machine
@@ -18,9 +19,8 @@ def require_setup(recipe: Recipe, to_build: Collection[str], engines: Collection
     needed = [format_of(name) for name in to_build]
     if any(engine.loads(BASELINE_FORMAT) for engine in engines):
         needed.append(BASELINE_FORMAT)
-    for require in [each.require_setup for each in FORMATS if each in needed] + [
-        each.require_setup for each in engines
-    ]:
+    tools: list[Format | Engine] = [*(format for format in FORMATS if format in needed), *engines]
+    for tool in tools:
         with problems.collect():
-            require(recipe, machine)
+            tool.require_setup(recipe, machine)
     problems.raise_any()

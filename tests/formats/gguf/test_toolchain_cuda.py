@@ -61,6 +61,16 @@ def test_an_old_nvcc_on_the_path_does_not_hide_the_one_in_cuda_home(monkeypatch,
         assert choose_cuda_compiler(machine, {}).nvcc == new
 
 
+def test_a_toolkit_that_is_upgraded_in_place_gets_a_new_build(bare, monkeypatch, tmp_path):
+    folders = set()
+    for release in ("12.8", "13.0"):
+        set_own_compilers(monkeypatch, write_nvcc(tmp_path / "nvcc", release, 120))
+        toolchain_cuda._ask.cache_clear()
+        with simulate_machine("h100"):
+            folders.add(toolchain_build.build_folder(SimpleNamespace(engine_digest=""), "cuda", ()).path)
+    assert len(folders) == 2
+
+
 def test_only_the_machines_architectures_are_compiled_unless_an_image_or_the_recipe_needs_others(bare, monkeypatch):
     def architectures(*cmake_args):
         return [each.partition("=")[2] for each in cmake_options("cuda", cmake_args) if "ARCHITECTURES" in each]

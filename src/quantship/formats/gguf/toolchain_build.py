@@ -200,6 +200,8 @@ def build_folder(tree: SourceTree, backend: Backend, cmake_args: Sequence[str]) 
     options = cmake_options(backend, cmake_args)
     hardware = {"cpu": this_machine().platform} if is_portable() else {"cpu": cpu_features(), "gpus": gpus}
     inputs = {"sources": tree.engine_digest, "options": options, "tools": TOOLS, **hardware}
+    if backend == "cuda":
+        inputs |= choose_cuda_compiler(this_machine(), read_cmake_variables(cmake_args)).inputs
     return ToolchainFolder(f"llama-cpp-{backend}", inputs)
 
 

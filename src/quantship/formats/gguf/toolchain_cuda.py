@@ -42,6 +42,11 @@ class CudaCompiler:
     """Why each nvcc on the machine is not used."""
 
     @property
+    def inputs(self) -> dict[str, str]:
+        """A toolkit can be upgraded in place, and its old libraries removed. The wheels' path has their lock's hash."""
+        return {} if self.is_from_wheels else {"nvcc": _ask(self.nvcc, "--version")}
+
+    @property
     def cmake_options(self) -> list[str]:
         options = [f"-DCMAKE_CUDA_COMPILER={self.nvcc}"]
         if self.is_from_wheels:
