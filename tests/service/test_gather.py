@@ -44,6 +44,13 @@ def statuses(release):
     return {entry.name: entry.status for entry in release.manifest.variants}
 
 
+def test_a_run_on_the_cpu_of_a_gpu_machine_is_not_shown_with_its_gpu(release_of):
+    release = release_of(h100={}, cpu={})
+    lines = (release.folder / "README.md").read_text().splitlines()
+    (line,) = (line for line in lines if "Machine for cpu" in line)
+    assert line.rstrip(".").endswith((" core", " cores"))
+
+
 def test_one_release_has_the_runs_of_every_target_and_the_machine_of_each(release_of, tmp_path):
     release = release_of(h100={"parts": 2}, a100={"parts": 2})
     manifest = release.manifest

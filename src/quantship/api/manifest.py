@@ -11,7 +11,7 @@ from quantship.api.source_entry import FileEntry, FileName, RelativePath, Source
 from quantship.api.speed import Speed
 from quantship.api.tuning import RepairTry, Tuning
 from quantship.core.files import sha256_json
-from quantship.core.machine import Machine
+from quantship.core.machine import CPU, Machine
 from quantship.core.models import Frozen
 from quantship.memory.split import Footprint
 from quantship.recipe.gate import Limits
@@ -293,7 +293,9 @@ class Manifest(Frozen):
         return self.earlier.get(release or "") or Provenance.of(self)
 
     def machine_of(self, run: RunEntry) -> Machine:
-        return run.machine or self.provenance(run.release).machine
+        """Return the hardware that a run used. A run on the CPU of a machine with GPUs used none of them."""
+        machine = run.machine or self.provenance(run.release).machine
+        return machine.model_copy(update={"gpus": ()}) if run.target == CPU else machine
 
     def as_bytes(self) -> bytes:
         return f"{self.model_dump_json(indent=2)}\n".encode()

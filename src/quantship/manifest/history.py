@@ -72,7 +72,7 @@ class History:
             entries = (entry for entry in manifest.variants if entry.name == variant and entry.verdict == "pass")
             for other in (other for entry in entries for other in entry.runs if other.key == key):
                 theirs = manifest.machine_of(other)
-                is_alike = theirs.gpus[:1] == machine.gpus[:1] and (
+                is_alike = (target == CPU or theirs.gpus[:1] == machine.gpus[:1]) and (
                     target not in (CPU, APPLE_SILICON) or (theirs.cpu, theirs.cores) == (machine.cpu, machine.cores)
                 )
                 if is_alike and other.speed and not other.speed.other_load and _are_comparable(other.speed, speed):

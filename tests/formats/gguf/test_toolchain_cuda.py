@@ -1,17 +1,22 @@
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from quantship.core.errors import InputError, ToolError
 from quantship.core.process import Job
+from quantship.core.progress import Activity
 from quantship.core.toolchain import MARKER
+from quantship.engines.llama_cpp.server import LlamaServer
 from quantship.formats.gguf import toolchain_build, toolchain_cuda
 from quantship.formats.gguf.toolchain import check_gpu, ensure_llama_cpp, require_backend
 from quantship.formats.gguf.toolchain_build import cmake_options, read_tree
 from quantship.formats.gguf.toolchain_cuda import choose_cuda_compiler, list_own_compilers, wheels_folder, wheels_root
 from quantship.formats.gguf.toolchain_offload import require_cuda_device, require_offload
 from quantship.recipe.model import LlamaCppSettings
+from quantship.recipe.profile import Profile
+from quantship.serving.server import Needs
 from tests.support.drivers import set_own_compilers, simulate_driver, write_nvcc
 from tests.support.files import write_files
 from tests.support.gpus import gpu, simulate_gpus, simulate_machine
@@ -146,6 +151,18 @@ def test_a_server_without_weights_on_a_gpu_is_refused(tmp_path, log, words):
             require_offload(job)
     else:
         assert require_offload(job) is None
+
+
+@pytest.mark.real
+def test_a_real_server_that_fell_back_to_the_cpu_is_stopped(llama, session, tmp_path):
+    """The CPU build stands in for a CUDA build that has lost its GPU. A profile's flags keep `-ngl` away from it."""
+    file, job = session.prepare(llama)[1], Job(tmp_path, tmp_path / "log", Activity(""))
+    with simulate_machine("h100", cores=1) as machine:
+        server = LlamaServer(replace(llama, backend="cuda", machine=machine), file, Profile(args=("--fit", "off")))
+        assert server.target == "h100"
+        with pytest.raises(ToolError, match="no layer on the GPU"), server.running(job, Needs(256)):
+            pytest.fail("the server was handed out")
+    assert "CPU_Mapped model buffer size" in job.log.read_text()
 
 
 @pytest.mark.real

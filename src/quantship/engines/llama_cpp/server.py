@@ -43,6 +43,7 @@ from quantship.formats.gguf.control import Mix, NoControlError, score_mix
 from quantship.formats.gguf.memory import read_artifact_layout
 from quantship.formats.gguf.placement import ModelPlacer
 from quantship.formats.gguf.toolchain import LlamaCpp
+from quantship.formats.gguf.toolchain_offload import require_offload
 from quantship.memory.split import Placement
 from quantship.recipe.model import Recipe
 from quantship.recipe.profile import Profile
@@ -252,6 +253,12 @@ class LlamaServer(OwnedServer, FileAccess, ScoresPassages, PredictsTopTokens):
         return started_for == needs or (started_for.covers(needs) and (not self._placement or self._placement.fits))
 
     def _start(self, job: Job, needs: Needs) -> LiveServer:
+        live = self._start_or_retry(job, needs)
+        if self.llama.uses_gpu and self.llama.backend == "cuda":
+            require_offload(live.running.job)
+        return live
+
+    def _start_or_retry(self, job: Job, needs: Needs) -> LiveServer:
         try:
             return super()._start(job, needs)
         except ToolError as error:

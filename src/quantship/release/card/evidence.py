@@ -208,7 +208,7 @@ def describe_tools_and_machines(manifest: Manifest) -> list[Bullet]:
     for run in (run for entry in manifest.variants for run in entry.runs):
         if run.machine:
             earlier = f" in release {run.release}" if run.release in manifest.earlier else ""
-            machines[f"Machine for {run.target}{earlier}"] = run.machine
+            machines[f"Machine for {run.target}{earlier}"] = manifest.machine_of(run)
     others = (Bullet(subject, describe_machine(machine)) for subject, machine in machines.items())
     return [*describe_provenance(manifest.provenance(None)), *others]
 
