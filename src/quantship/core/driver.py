@@ -122,6 +122,11 @@ def find_driver_fault(machine: Machine) -> InputError | None:
     return InputError(f"NVML cannot talk to the NVIDIA driver: {error}.", f"{_RELOAD} {USE_THE_CPU}")
 
 
+def require_working_driver(machine: Machine) -> None:
+    if fault := find_driver_fault(machine):
+        raise fault
+
+
 def _find_nvml_error() -> pynvml.NVMLError | None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from filelock import FileLock, Timeout
 
 from quantship.core import progress
-from quantship.core.driver import find_driver_fault
+from quantship.core.driver import require_working_driver
 from quantship.core.errors import InputError
 from quantship.core.files import locks_folder, sha256_json
 from quantship.core.machine import CPU, gpu_ids, target_of, this_machine
@@ -179,8 +179,7 @@ def run_as_target(target: str) -> Iterator[None]:
     """Check that this machine is `target`. For the CPU target, hide all GPUs during the block."""
     with _set_visible_gpus({_VISIBLE: ""} if target == CPU else {}):
         if (actual := target_of(this_machine())) != target:
-            if fault := find_driver_fault(this_machine()):
-                raise fault
+            require_working_driver(this_machine())
             raise InputError(
                 f"This worker serves the target {target}, but the machine's hardware is {actual}.",
                 f"Start the worker in the pool for {actual}. If the machine has several kinds of GPU, "

@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from quantship.api.engines import Engine
 from quantship.api.formats import Format
-from quantship.core.driver import find_driver_fault
 from quantship.core.errors import Problems
 from quantship.core.machine import this_machine
 from quantship.recipe.model import Recipe
@@ -14,8 +13,6 @@ from quantship.registry import BASELINE_FORMAT, FORMATS, format_of
 def require_setup(recipe: Recipe, to_build: Collection[str], engines: Collection[Engine]) -> None:
     """Raise one InputError with all that keeps this machine from building the variants and running the engines."""
     machine, problems = this_machine(), Problems()
-    if fault := find_driver_fault(machine):
-        raise fault
     needed = [format_of(name) for name in to_build]
     if any(engine.loads(BASELINE_FORMAT) for engine in engines):
         needed.append(BASELINE_FORMAT)

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from quantship.api.engines import Engine
 from quantship.api.formats import Format
 from quantship.api.manifest import Skipped
+from quantship.core.driver import require_working_driver
 from quantship.core.errors import InputError, Problems, QuantshipError, raise_together
 from quantship.core.machine import Machine, target_of, this_machine
 from quantship.manifest.repo_kinds import check_repo_kinds
@@ -177,6 +178,7 @@ class Request:
 
     def on_this_machine(self, builder: Machine | None = None) -> "Plan":
         """Plan the request for this machine. Pass `builder` if another machine has built the files."""
+        require_working_driver(this_machine())  # first, since a broken driver looks like a machine without GPUs
         plan = self._plan(this_machine(), builder or this_machine())
         require_setup(self.recipe, () if builder else plan.variants.quants, plan.engines.in_use)
         return plan

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import yaml
 
-from quantship.core.driver import find_driver_fault
+from quantship.core.driver import require_working_driver
 from quantship.core.errors import InputError, ToolError
 from quantship.core.files import CONFIGS, sha256_json
 from quantship.core.locks import core_share, held_cores
@@ -180,8 +180,7 @@ def require_backend(machine: Machine, settings: LlamaCppSettings) -> Backend:
     backend = choose_backend(machine, settings.cmake_args)
     if backend == "cuda":
         try:
-            if fault := find_driver_fault(machine):
-                raise fault
+            require_working_driver(machine)
             choose_cuda_compiler(machine, read_cmake_variables(settings.cmake_args))
         except InputError:
             if settings.gpu_layers != 0:
