@@ -16,7 +16,7 @@ serve:
     args:
       - --max-model-len auto  # the model offers a million tokens
       - --max-num-batched-tokens 16384
-      - --mamba-backend flashinfer  # compiles its kernels, so it needs the CUDA toolkit
+      - --mamba-backend flashinfer  # compiles its kernels at the first start
       - --enable-prefix-caching
     features:
       tool_calling:

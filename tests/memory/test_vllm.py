@@ -1,11 +1,6 @@
 import pytest
 
-from quantship.core.machine import Gpu, Machine
-from quantship.core.units import GIB
-from quantship.engines.vllm.memory import source_fits
 from quantship.memory.layout import layers_of
-from quantship.recipe.profile import Profile
-from quantship.source.source import Source
 from tests.memory.ultra import write_source
 from tests.support.fake_release import run_cli
 
@@ -98,11 +93,3 @@ def test_each_layers_attention_kind_is_read_from_the_config(config, expected):
         return "r" if layer.recurrence else "."
 
     assert "".join(map(kind, layers_of(CONFIG | {"num_hidden_layers": 4} | config))) == expected
-
-
-def test_the_source_is_served_in_vllm_only_where_its_cache_has_room_too():
-    gpus = (Gpu(name="NVIDIA H100", memory_bytes=80 * GIB),)
-    machine = Machine(platform="linux-x86_64", cpu="any", cores=2, memory_bytes=GIB, gpus=gpus)
-    source = Source("m", None, {"w": 62 * GIB}, ("w",), CONFIG)
-    profiles = (Profile(), *(Profile(args=("--max-model-len", tokens)) for tokens in ("131072", "128K")))
-    assert [source_fits(source, profile, machine) for profile in profiles] == [True, False, False]

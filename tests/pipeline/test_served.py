@@ -31,7 +31,7 @@ def without_engines(monkeypatch):
     monkeypatch.setattr("quantship.formats.gguf.format.ensure_llama_cpp", lambda _: llama)
     monkeypatch.setattr(
         "quantship.engines.vllm.engine.ensure_vllm",
-        lambda origin, _: SimpleNamespace(version="0.35.0", key=origin.version),
+        lambda origin, _: SimpleNamespace(version="0.35.0", key=origin.version, is_cpu_build=False),
     )
 
 

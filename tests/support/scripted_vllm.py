@@ -45,6 +45,8 @@ class Handler(BaseHTTPRequestHandler):
 worker = subprocess.Popen(["sleep", "600"])
 with RECORD.open("a") as record:
     print(json.dumps({"pids": [os.getpid(), worker.pid], "argv": sys.argv[1:], "env": dict(os.environ)}), file=record)
+# `starts` has further settings for the first start, the second, and so on.
+SCRIPT |= [*SCRIPT.get("starts", [])[len(RECORD.read_text().splitlines()) - 1 :], {}][0]
 print(SCRIPT.get("log", ""), flush=True)
 if "exit" in SCRIPT:
     time.sleep(SCRIPT.get("after_s", 0))

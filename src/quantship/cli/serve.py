@@ -34,7 +34,7 @@ def run(options: ServeOptions) -> None:
             server = released_server(Store(home), released, options.profile, engine, recipe)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quantship-serve-")))
             launch = stack.enter_context(server.launch(address, scratch, None))
-            settings = [f"{name}={value}" for name, value in server.profile.env.items()]
+            settings = [f"{name}={value}" for name, value in server.served_profile.env.items()]
             progress.note(shlex.join([*settings, *map(str, launch.command)]))
             with progress.activity(f"start {launch.program}", f"profile {server.profile.name}") as activity:
                 job = Job(scratch, log, activity)

@@ -1,5 +1,6 @@
 """Describes a model's layers for memory estimates, from config.json, and the workload that they serve."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,6 +20,10 @@ _HYBRID_LETTERS = {"*": "attention", "M": "mamba", "E": "moe", "-": "mlp"}
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}
 _UNGATED = ("gpt2", "gpt_neox", "gptj", "nemotron", "nemotron_h", "opt", "phi", "starcoder2")
 _VALUE_BYTES = 2
+_LENGTH_KEYS = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions"),
+    *("max_sequence_length", "max_seq_length", "seq_len"),
+)
 
 
 def usual_context(trained_tokens: int | None) -> int:
@@ -136,6 +141,8 @@ class Layout:
     output_bytes: int
     tied_bytes: int = 0
     """The embedding's size if the output layer is tied to it, else 0. The output layer's GPU then holds a copy."""
+    served_tokens: int | None = None
+    """The longest context that the config lets an engine serve by default. It can be less than `context_tokens`."""
 
     @property
     def weights_bytes(self) -> int:
@@ -296,7 +303,16 @@ def layout_from_config(source: Source) -> Layout | None:
     if not (layers := layers_of(config)):
         return None
     vocabulary = size if isinstance(size := config.get("vocab_size"), int) else 0
-    return Layout(str(config.get("model_type")), 0, context, _read_width(config), vocabulary, layers, 0, 0)
+    layout = Layout(str(config.get("model_type")), 0, context, _read_width(config), vocabulary, layers, 0, 0)
+    return replace(layout, served_tokens=_read_served_tokens(config))
+
+
+def _read_served_tokens(config: Config) -> int | None:
+    lengths = [_read_int(config, key) for key in _LENGTH_KEYS]
+    # Beyond its original length, LongRoPE takes other factors for every position, which changes short texts too.
+    if re.search("'(longrope|su)'", str([config.get("rope_scaling"), config.get("rope_parameters")])):
+        lengths.append(_read_int(config, "original_max_position_embeddings"))
+    return _read_int(config, "model_max_length") or min(filter(None, lengths), default=None)
 
 
 def tensor_parallel_sizes(layout: Layout, most: int, block_weights: int = 1) -> list[int]:

@@ -221,7 +221,7 @@ def gate_profiles(
     """Return a run for each profile, and the evaluation with any new baselines."""
     gate, runs, lineup = evaluation.make_gate(), list[Run](), serving.lineup
     for profile in serving.profiles(evaluation.only_profile):
-        run = Run(lineup.variant, serving.engine, serving.version, lineup.target, profile)
+        run, trial = Run(lineup.variant, serving.engine, serving.version, lineup.target, profile), None
         try:
             draft = _fetch_draft(evaluation, profile)
             trial = make_trial(evaluation, serving, profile, draft)
@@ -235,7 +235,7 @@ def gate_profiles(
                     run = time_run(evaluation, run, trial)
         except Exception as error:
             run = replace(run, error=to_quantship_error(error))
-        runs.append(run)
+        runs.append(replace(run, profile=trial.server.served_profile) if trial else run)
         if not runs[0].passed:
             break  # the other profiles would only fail the same way
     return tuple(runs), evaluation
@@ -297,7 +297,7 @@ def benchmark_variant(evaluation: Evaluation, outcome: Outcome) -> Outcome:
             weights = _baseline_weights(evaluation.context, engine) if outcome.name == BASELINE else outcome.artifact
             assert weights
             serving = plan_serving(evaluation, engine, outcome.name, weights)
-            trial = make_trial(evaluation, serving, run.profile, _fetch_draft(evaluation, run.profile))
+            trial = make_trial(evaluation, serving, run.profile.as_written(), _fetch_draft(evaluation, run.profile))
             outcome = outcome.with_run_replaced(run, benchmark_run(evaluation, run, trial))
         except Exception as error:
             outcome = outcome.with_run_replaced(run, replace(run, error=to_quantship_error(error)))

@@ -5,6 +5,8 @@ any other manifest, only allow-listed model settings are used. A custom command,
 from the user's recipe.
 """
 
+import math
+import shlex
 from dataclasses import replace
 
 from quantship.api.allow_list import filter_profile
@@ -13,11 +15,11 @@ from quantship.api.manifest import RECIPE_NAME, RunEntry, VariantEntry
 from quantship.api.source_entry import SourceEntry
 from quantship.core import progress
 from quantship.core.errors import InputError, did_you_mean
-from quantship.core.machine import target_of, this_machine
+from quantship.core.machine import Machine, target_of, this_machine
 from quantship.core.store import Store
 from quantship.manifest.local import ReleasedVariant, was_made_here
 from quantship.recipe.model import Recipe
-from quantship.recipe.profile import Profile, profiles_for
+from quantship.recipe.profile import Chosen, Profile, profiles_for
 from quantship.registry import BASELINE_FORMAT, engine_named, format_of_artifact
 from quantship.serving.server import Server
 from quantship.source.checkpoint import Checkpoint, fetch_checkpoint, tidy_checkpoint
@@ -58,7 +60,8 @@ def released_server(
     weights = released.verified(store.home)
     is_trusted = was_made_here(store.home, released.manifest_bytes)
     variant = released.entry.name
-    profile = _choose_profile(run, variant, own, is_trusted)
+    profile = _choose_profile(run.model_copy(update={"profile": run.profile.as_written()}), variant, own, is_trusted)
+    profile = profile.with_chosen(_reuse_chosen(run, released.manifest.machine_of(run), is_trusted))
     draft = _fetch_draft(store, run, profile, recipe)
     for waiver in released.entry.waivers:
         progress.note(f"{variant} failed the check {waiver.check}, and was released by a waiver: {waiver.reason}")
@@ -103,6 +106,25 @@ def _choose_profile(run: RunEntry, variant: str, own: Recipe | None, is_trusted:
             f"read the release's {RECIPE_NAME} and, if you trust it, pass it or your own recipe with --recipe."
         )
     return profile
+
+
+def _reuse_chosen(run: RunEntry, tested_on: Machine, is_trusted: bool) -> Chosen | None:
+    """Return the flags that the engine added for the gate, or None if it has to choose them for other GPUs."""
+    if not (chosen := run.profile.chosen):
+        return None
+    count = math.prod(run.profile.parallel_sizes())
+    if this_machine().gpus[:count] != tested_on.gpus[:count]:
+        progress.note(
+            "This machine's GPUs differ from those of the gate, so the flags that quantship chose there "
+            f"({shlex.join(chosen.args)}) are chosen anew."
+        )
+        return None
+    if is_trusted:
+        return chosen
+    allowed, left_out = filter_profile(Profile(args=chosen.args, env=chosen.env), engine_named(run.engine).allow_list())
+    if left_out:
+        progress.note(f"This release was made elsewhere, so these settings are left out: {'; '.join(left_out)}.")
+    return chosen.model_copy(update={"args": allowed.args, "env": allowed.env})
 
 
 def _fetch_draft(store: Store, run: RunEntry, profile: Profile, recipe: Recipe) -> Checkpoint | None:

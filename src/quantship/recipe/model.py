@@ -169,6 +169,10 @@ class VllmSettings(VllmOrigin):
     """Whether to test in vLLM. `auto` does if there is a GPU, or if `command` or `image` is set."""
     baseline: Annotated[Literal["auto", "always", "never"], BeforeValidator(_parse_yaml_booleans)] = "auto"
     """Whether vLLM also serves the unquantized source. `auto` does if its weights fit the GPUs."""
+    parsers: Annotated[Literal["auto", "none"], parse_switch("auto")] = Field(
+        default="auto", exclude_if=lambda parsers: parsers == "auto"
+    )
+    """Whether profiles get the tool-call and reasoning parsers that suit the model's chat template."""
     by_target: dict[TargetName, VllmOrigin] = Field(default_factory=dict)
     container_runtime: NameOrPath = "docker"
     timeout_s: PositiveFloat = 1800

@@ -35,6 +35,17 @@ class Speculative(Frozen):
         return "--speculative-config", json.dumps({key: value for key, value in config.items() if value} | self.options)
 
 
+class Chosen(Frozen):
+    """The settings that an engine added to a profile, for one model on one machine."""
+
+    args: tuple[Word, ...] = ()
+    env: Environment = Field(default_factory=dict)
+    replaces: tuple[Word, ...] = Field(default=(), exclude_if=lambda words: not words)
+    """The profile's first flags, if they are only a default and `args` take their place."""
+    is_retry: bool = Field(default=False, exclude_if=lambda is_retry: not is_retry)
+    """Whether the server failed to start with the first choice."""
+
+
 class Profile(Frozen):
     """One way to serve a variant: its flags, its environment and its speculative decoding."""
 
@@ -45,6 +56,23 @@ class Profile(Frozen):
     """The engine's flags, without those for speculative decoding, which need the draft's path."""
     env: Environment = Field(default_factory=dict)
     speculative: Speculative | None = None
+    chosen: Chosen | None = Field(default=None, exclude_if=lambda chosen: chosen is None)
+    """The part of `args` and `env` that is not from the recipe."""
+
+    def with_chosen(self, chosen: Chosen | None) -> "Profile":
+        """Add an engine's settings. They come first, so that the recipe's win."""
+        if not chosen or chosen == Chosen():
+            return self
+        args = (*chosen.args, *self.args[len(chosen.replaces) :])
+        return self.model_copy(update={"args": args, "env": chosen.env | self.env, "chosen": chosen})
+
+    def as_written(self) -> "Profile":
+        """Return the profile as the recipe has it, without the engine's additions."""
+        if not (chosen := self.chosen):
+            return self
+        env = {name: value for name, value in self.env.items() if name not in chosen.env}
+        args = (*chosen.replaces, *self.args[len(chosen.args) :])
+        return self.model_copy(update={"args": args, "env": env, "chosen": None})
 
     def value_of(self, *flags: str) -> str | None:
         """Return the last value given to any of these flags, as `--flag value` or `--flag=value`."""
@@ -76,7 +104,8 @@ class Profile(Frozen):
 
     def inputs(self) -> dict[str, object]:
         """Return the settings that affect the server, as step inputs. The draft is keyed separately, by its hash."""
-        ignored: dict[str, Any] = {"name": True, "required": True, "features": True, "speculative": {"mode", "draft"}}
+        ignored: dict[str, Any] = dict.fromkeys(("name", "required", "features", "chosen"), True)
+        ignored["speculative"] = {"mode", "draft"}
         return self.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
 
 

@@ -16,13 +16,13 @@ from pathlib import Path
 
 import httpx
 
+from quantship.core.errors import QuantshipError
 from quantship.core.files import home_folder, locked
 from quantship.core.locks import core_share, held_cores, lock_all_devices
 from quantship.core.machine import this_machine
 from quantship.core.parallel import check_interruption
 from quantship.core.process import Job, describe_exit
 from quantship.recipe.profile import Profile
-from quantship.recipe.serve import DEFAULT_PROFILE
 from quantship.serving.client import Client, RequestRefusedError
 from quantship.serving.launch import Address, Launch, ServerProcess, is_computing, private_address, start_server
 from quantship.serving.server import EngineCrashError, Needs, Server
@@ -43,7 +43,6 @@ _ERROR_LINES = (
 )
 _WORKER_KILLED = re.compile(r"exit ?code:? -9\b")
 _FOLDERS = re.compile(r"(?<![\w:/.])(?:/[^/\s'\"]+)+/(?=[^/\s])")
-_THINKING_OPTION = re.compile(r"""["'.](enable[_-])?thinking(["']\s*:|=|$)""")
 _LOG_TAIL_BYTES = 1 << 18
 
 
@@ -148,20 +147,38 @@ class OwnedServer(Server):
         log = self._log if self._is_in_use else job.log
         if self._is_in_use:
             log.write_bytes(b"")
-        scratch = Path(self._open.enter_context(tempfile.TemporaryDirectory(prefix="quantship-engine-")))
-        launch = self._open.enter_context(self.launch(private_address(), scratch, needs))
-        detail, job.activity.detail = job.activity.detail, f"starting {launch.program}"
-        running = self._open.enter_context(start_server(Job(scratch, log, job.activity), launch))
-        job.activity.detail = detail
+        try:
+            return self._launch_process(job, log, needs)
+        except QuantshipError as error:
+            if not self._prepare_retry(f"{log.read_text(errors='replace')}\n{error.cause}"):
+                raise
+        # Start a new log, or a second failure would be explained by the first one's lines.
+        log.with_suffix(".first.log").write_bytes(log.read_bytes())
+        log.write_bytes(b"")
+        live = self._launch_process(job, log, needs)
+        self._keep_retry()
+        return live
+
+    def _launch_process(self, job: Job, log: Path, needs: Needs) -> LiveServer:
+        with ExitStack() as stack:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quantship-engine-")))
+            launch = stack.enter_context(self.launch(private_address(), scratch, needs))
+            detail, job.activity.detail = job.activity.detail, f"starting {launch.program}"
+            try:
+                running = stack.enter_context(start_server(Job(scratch, log, job.activity), launch))
+            finally:
+                job.activity.detail = detail
+            self._open.enter_context(stack.pop_all())
         computing = partial(is_computing, running.process.pid)
         return LiveServer(running, needs, Client(running.http, launch.address.model_name, self.dialect, computing))
 
-    def _sets_template_thinking(self) -> bool:
-        return any(_THINKING_OPTION.search(word) for word in (*self.profile.args, *self.profile.env.values()))
+    def _prepare_retry(self, log: str) -> bool:
+        """Change what `launch` yields, after a start that failed with this log. Return whether to start again."""
+        return False
 
-    def _thinking_profile(self, flags: tuple[str, ...]) -> Profile:
-        name = "thinking" if self.profile.name == DEFAULT_PROFILE else f"{self.profile.name}-thinking"
-        return self.profile.model_copy(update={"name": name, "args": (*self.profile.args, *flags)})
+    def _keep_retry(self) -> None:
+        """Record that the second start has succeeded."""
+        return
 
 
 @contextmanager

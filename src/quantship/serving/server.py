@@ -192,6 +192,11 @@ class Server(ABC):
         return [each for each in every if each.pid == self.pid or model_name in (each.info["cmdline"] or ())]
 
     @property
+    def served_profile(self) -> Profile:
+        """The profile with any flags that the engine has chosen for this model and machine."""
+        return self.profile
+
+    @property
     def pid(self) -> int | None:
         """The running engine's process id, if quantship started it."""
         return None

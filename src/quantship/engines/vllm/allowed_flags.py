@@ -67,7 +67,7 @@ ALLOW_LIST = AllowList(
             "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER VLLM_ALLOW_LONG_MAX_MODEL_LEN VLLM_ROCM_USE_AITER",
             BOOLEAN,
         ),
-        "VLLM_CPU_KVCACHE_SPACE": NUMBER,
+        **apply_to_each("VLLM_CPU_KVCACHE_SPACE MAX_JOBS", NUMBER),
     },
     speculative_methods=_METHODS,
     speculative_options=_SPECULATION,

@@ -10,22 +10,26 @@ from quantship.api.engines import Engine, Weights
 from quantship.api.fit import FitQuestion, FitReport, SizedModel
 from quantship.api.formats import Context, Format
 from quantship.api.manifest import Manifest, RunEntry, VariantEntry
+from quantship.api.serve import ServeCommand, ServeQuestion
 from quantship.api.usage import Command, format_command
 from quantship.core import progress
 from quantship.core.errors import InputError, LintError
 from quantship.core.machine import Machine, SetupCheck, target_of, this_machine
 from quantship.engines.vllm.allowed_flags import ALLOW_LIST
+from quantship.engines.vllm.command import choose_flags, plan_command, source_fits
 from quantship.engines.vllm.lint.lint import lint_release
-from quantship.engines.vllm.memory import fit_in_vllm, source_fits
+from quantship.engines.vllm.machine_setup import require_vllm_setup
+from quantship.engines.vllm.memory import fit_in_vllm
 from quantship.engines.vllm.recipe import render_serve_recipe
-from quantship.engines.vllm.server import VllmServer
+from quantship.engines.vllm.server import VllmServer, apply_profile, force_thinking
+from quantship.engines.vllm.sizing import has_room
 from quantship.engines.vllm.toolchain import LOCK, Vllm, ensure_vllm, vllm_is_built
 from quantship.formats.gguf.format import GGUF
 from quantship.formats.modelopt.format import CHECKPOINT, as_export
 from quantship.recipe.model import VERSION_PATTERN, Recipe, VllmOrigin
 from quantship.recipe.profile import Profile, profiles_for
 from quantship.recipe.serve import EngineServing
-from quantship.recipe.variants import BASELINE
+from quantship.serving.server import Traits
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.files import VOCABULARIES, match_names
 from quantship.source.source import Source
@@ -40,6 +44,7 @@ class VllmEngine(Engine):
     serve_command = "vllm serve"
     extra_file_names = (SERVE_RECIPE_NAME,)
     start_seconds = 90
+    lossy_flags = VllmServer.lossy_flags
 
     def serving(self, recipe: Recipe) -> EngineServing:
         return recipe.serve.vllm
@@ -61,7 +66,23 @@ class VllmEngine(Engine):
             return False
         if recipe.vllm.baseline != "auto":
             return recipe.vllm.baseline == "always"
-        return source_fits(source, next(profiles_for(recipe.serve.vllm, BASELINE, target_of(machine))), machine)
+        return source_fits(recipe, source, machine)
+
+    def plan_server(self, question: ServeQuestion) -> ServeCommand:
+        return plan_command(question)
+
+    def predict_room(self, question: ServeQuestion) -> bool:
+        served = question.profile.with_chosen(choose_flags(question).chosen)
+        return not question.needs or has_room(question, served, question.needs)
+
+    def predict_traits(self, traits: Traits, profile: Profile) -> Traits:
+        return apply_profile(traits, profile)
+
+    def force_thinking(self, profile: Profile) -> Profile | None:
+        return force_thinking(profile)
+
+    def require_setup(self, recipe: Recipe, machine: Machine) -> None:
+        require_vllm_setup(recipe, machine)
 
     def prepare(self, variants: Sequence[str], target: str, context: Context) -> None:
         vllm = self._toolchain(context)
@@ -83,7 +104,7 @@ class VllmEngine(Engine):
                 "Set the draft model in the recipe to a Hugging Face checkpoint instead.",
             )
         model = weights if isinstance(weights, Checkpoint) else as_export(weights)
-        return VllmServer(self._toolchain(context), model, context.recipe, profile, draft)
+        return VllmServer(self._toolchain(context), model, context.recipe, profile, draft, context.store)
 
     def fit(self, model: SizedModel, question: FitQuestion) -> FitReport:
         return fit_in_vllm(model, question)
@@ -150,6 +171,11 @@ VLLM = VllmEngine()
 def _make_checkpoint_command(entry: VariantEntry, manifest: Manifest, run: RunEntry | None) -> Command:
     recipe = manifest.provenance(entry.release).recipe
     notes = [f"{SERVE_RECIPE_NAME} has the flags for every profile and target."]
+    if run and run.profile.chosen and (gpus := manifest.machine_of(run).gpus):
+        notes.append(
+            f"The sizes in this command were chosen for the {gpus[0].name}. For other GPUs, run `quantship serve`, "
+            "or set --tensor-parallel-size and --max-model-len auto yourself."
+        )
     if run and run.kernels:
         notes.append(f"vLLM chose these kernels: {', '.join(run.kernels)}.")
     if recipe.get("source", {}).get("allow_code"):

@@ -49,6 +49,16 @@ _FAILURES = (
         "or set vllm.image in the recipe to vLLM's official container image.",
     ),
     (
+        r"\[code=137\]|Killed signal terminated program|died due to signal 9",
+        "A compiler that vLLM started was killed, most likely because memory ran out.",
+        "Stop other programs, or set MAX_JOBS to 1 in the recipe's serve.vllm.env.",
+    ),
+    (
+        r"cannot be used with the tokenizer of|[Pp]arser could not locate",
+        "vLLM's tool-call or reasoning parser does not suit the model's tokenizer.",
+        "Correct --tool-call-parser or --reasoning-parser in the recipe's serve.vllm.",
+    ),
+    (
         r"Failed to find a kernel that can implement|Error: No \w+ MoE backend supports",
         "vLLM has no kernel for a layer, with these flags on this device.",
         "In the recipe, change --linear-backend or --moe-backend in serve.vllm, or add the layer to modelopt.exclude.",
@@ -59,9 +69,10 @@ _FAILURES = (
         "Stop other programs on the GPU, or lower --gpu-memory-utilization in the recipe's serve.vllm.args.",
     ),
     (
-        r"larger than the available KV cache|No available memory for the cache blocks",
+        r"larger than the available KV cache|No available memory for the cache blocks|Cannot auto-fit max_model_len",
         "vLLM has no memory left for the KV cache.",
-        "In the recipe's serve.vllm.args, lower --max-model-len, or raise --gpu-memory-utilization.",
+        "Stop other programs on the GPU. Or in the recipe's serve.vllm.args, lower --max-model-len, "
+        "or raise --gpu-memory-utilization.",
     ),
     (
         r"exceeds available Mamba cache",

@@ -5,22 +5,20 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from quantship.api.fit import DeviceUse, FitQuestion, FitReport, SizedModel, describe_devices, describe_layers
-from quantship.core.machine import Machine
 from quantship.core.units import GIB
-from quantship.memory.layout import Layer, Layout, Workload, layout_of_size, usual_context
-from quantship.memory.split import largest_context, usable_bytes
+from quantship.memory.layout import Layer, Layout, Workload, tensor_parallel_sizes
+from quantship.memory.split import Device, largest_context, usable_bytes
 from quantship.memory.usage import DeviceUsage
-from quantship.recipe.profile import Profile
-from quantship.source.source import Source
 
 _MEMORY_SHARE = 0.9
-"""The value of vLLM's --gpu-memory-utilization."""
+_UNIFIED_SHARE = 0.8  # the rest is for the system, vLLM's Python processes and its kernel compiles
+_VOCABULARY_PADDING = 64
+_EXPERT_ROWS = 64  # FlashInfer's NVFP4 kernels cannot pad a GPU's slice of a gated expert to a multiple of this
 _PAGE_TOKENS = 16
 _RESIDUALS = 3
 _SAMPLED_SEQUENCES = 256  # at startup, vLLM reserves two float32 copies of the logits of this many sequences
 _TENSOR_TYPES = {"f16": "F16", "bf16": "BF16", "fp8": "F8_E4M3"}
 _KV_CACHE_DTYPES = {"f16": "float16", "bf16": "bfloat16", "fp8": "fp8"}
-_ROOM_FOR_WEIGHTS = 0.8  # share of the GPUs' memory, used if the config does not give the layers' sizes
 
 
 @dataclass(frozen=True)
@@ -34,42 +32,52 @@ class ParallelPlan:
     fits: bool
 
 
-def _default_batch_tokens(gpu_bytes: Sequence[int]) -> int:
-    """Return vLLM's default --max-num-batched-tokens: larger on an H100 than on smaller GPUs."""
-    return 8192 if min(gpu_bytes) >= 70 * GIB else 2048
+def default_batch_tokens(gpus: Sequence[Device]) -> int:
+    """Return vLLM's default --max-num-batched-tokens, which depends on the first GPU."""
+    if not gpus or gpus[0].is_unified or "a100" in gpus[0].name.lower() or gpus[0].memory_bytes < 70 * GIB:
+        return 2048
+    return 16384 if gpus[0].memory_bytes >= 160 * GIB else 8192
 
 
-def _available_bytes(gpu_bytes: int, reserve_bytes: int | None = None) -> int:
-    return max(usable_bytes(gpu_bytes, reserve_bytes) - round((1 - _MEMORY_SHARE) * gpu_bytes), 0)
+def default_share(gpus: Sequence[Device]) -> float:
+    """Choose --gpu-memory-utilization. Without the flag, vLLM takes all the memory that it finds free."""
+    return _UNIFIED_SHARE if any(gpu.is_unified for gpu in gpus) else _MEMORY_SHARE
+
+
+def available_bytes(gpu_bytes: int, share: float, reserve_bytes: int | None = None) -> int:
+    return max(usable_bytes(gpu_bytes, reserve_bytes) - round((1 - share) * gpu_bytes), 0)
+
+
+def list_tensor_sizes(model: SizedModel, most: int) -> list[int]:
+    """List the tensor-parallel sizes with which vLLM can load the model."""
+    layout = model.layout
+    padded_vocabulary = -(-layout.vocabulary // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
+    sizes = [size for size in tensor_parallel_sizes(layout, most, model.block_weights) if not padded_vocabulary % size]
+    if model.block_weights == 1:
+        return sizes
+    parts = {part for layer in layout.layers for part in layer.feed_forwards if part.experts_used and part.is_gated}
+    widths = [part.width for part in parts if not part.width % _EXPERT_ROWS]
+    return [size for size in sizes if not any(width % (size * _EXPERT_ROWS) for width in widths)]
 
 
 def _list_parallel_plans(
-    layout: Layout, load: Workload, gpu_bytes: Sequence[int], sizes: Sequence[int], reserve_bytes: int | None = None
+    layout: Layout, load: Workload, rooms: Sequence[int], sizes: Sequence[int]
 ) -> Iterator[ParallelPlan]:
     """Yield the possible parallel layouts, fastest first: fewest pipeline stages, then most GPUs."""
-    for pipeline in range(1, min(len(gpu_bytes), len(layout.layers)) + 1):
+    for pipeline in range(1, min(len(rooms), len(layout.layers)) + 1):
         for tensor in sorted(sizes, reverse=True):
-            if tensor * pipeline <= len(gpu_bytes):
-                yield _plan_parallelism(layout, load, gpu_bytes, tensor, pipeline, reserve_bytes)
+            if tensor * pipeline <= len(rooms):
+                yield plan_parallelism(layout, load, rooms, tensor, pipeline)
 
 
-def _plan_parallelism(
-    layout: Layout,
-    load: Workload,
-    gpu_bytes: Sequence[int],
-    tensor: int,
-    pipeline: int,
-    reserve_bytes: int | None = None,
-) -> ParallelPlan:
+def plan_parallelism(layout: Layout, load: Workload, rooms: Sequence[int], tensor: int, pipeline: int) -> ParallelPlan:
     even, rest = divmod(len(layout.layers), pipeline)
     # The last stage also holds the output layer, so leftover layers go to the stages just before it.
     counts = [even + (pipeline - 1 - rest <= stage < pipeline - 1) for stage in range(pipeline)]
     stages = [_size_pipeline_stage(layout, load, tensor, *run) for run in pairwise(accumulate(counts, initial=0))]
     devices = [stage for stage in stages for _ in range(tensor)]
-    devices += [DeviceUsage(0, 0, False, 0, 0, 0, 0)] * (len(gpu_bytes) - len(devices))
-    fits = all(
-        share.bytes <= _available_bytes(size, reserve_bytes) for share, size in zip(devices, gpu_bytes, strict=True)
-    )
+    devices += [DeviceUsage(0, 0, False, 0, 0, 0, 0)] * (len(rooms) - len(devices))
+    fits = all(usage.bytes <= room for usage, room in zip(devices, rooms, strict=True))
     return ParallelPlan(tensor, pipeline, tuple(devices), fits)
 
 
@@ -114,21 +122,22 @@ def _size_pipeline_stage(layout: Layout, load: Workload, tensor: int, start: int
 
 def fit_in_vllm(model: SizedModel, question: FitQuestion) -> FitReport:
     layout, gpus, reserve = model.layout, question.gpus, question.reserve_bytes
-    context, sizes = question.choose_context(model), question.list_tensor_parallel_sizes(model)
+    context, sizes = question.choose_context(model), list_tensor_sizes(model, max(len(gpus), 1))
     chosen_cache = question.check_cache_type("vLLM", list(_TENSOR_TYPES))
     cache = _TENSOR_TYPES[chosen_cache or ("fp8" if model.has_fp8_cache else "f16")]
     memories = [gpu.memory_bytes for gpu in gpus] or [question.host_bytes]
-    load = Workload(context, question.slots, question.batch_tokens or _default_batch_tokens(memories), cache, cache)
+    share = default_share(gpus)
+    rooms = [available_bytes(size, share, reserve) for size in memories]
+    load = Workload(context, question.slots, question.batch_tokens or default_batch_tokens(gpus), cache, cache)
 
     def has_room(load: Workload) -> bool:
-        return any(plan.fits for plan in _list_parallel_plans(layout, load, memories, sizes, reserve))
+        return any(plan.fits for plan in _list_parallel_plans(layout, load, rooms, sizes))
 
-    plans = list(_list_parallel_plans(layout, load, memories, sizes, reserve))
+    plans = list(_list_parallel_plans(layout, load, rooms, sizes))
     best = next((plan for plan in plans if plan.fits), plans[0])
-    args = _list_arguments(best, load, has_gpus=bool(gpus))
+    args = _list_arguments(best, load, share if gpus else None)
     if chosen_cache == "fp8" or (chosen_cache and model.has_fp8_cache):
         args += ["--kv-cache-dtype", _KV_CACHE_DTYPES[chosen_cache]]
-    rooms = [_available_bytes(size, reserve) for size in memories]
     weights = [layer.weights_bytes for layer in layout.layers]
     caches = [_kv_cache_bytes(layer, load) for layer in layout.layers]
     states = [layer.state_bytes(load) for layer in layout.layers]
@@ -150,26 +159,14 @@ def fit_in_vllm(model: SizedModel, question: FitQuestion) -> FitReport:
     )
 
 
-def _list_arguments(plan: ParallelPlan, load: Workload, *, has_gpus: bool) -> list[str]:
+def _list_arguments(plan: ParallelPlan, load: Workload, share: float | None) -> list[str]:
     args: list[object] = ["--tensor-parallel-size", plan.tensor]
     if plan.pipeline > 1:
         args += ["--pipeline-parallel-size", plan.pipeline]
     args += ["--max-model-len", load.context_tokens, "--max-num-batched-tokens", load.batch_tokens]
-    if has_gpus:
-        args += ["--gpu-memory-utilization", _MEMORY_SHARE]
+    if share:
+        args += ["--gpu-memory-utilization", share]
+    # vLLM refuses to start unless the cache has a block of state for each of its 256 or 1024 sequences.
+    if any(usage.state_bytes for usage in plan.devices):
+        args += ["--max-num-seqs", load.slots]
     return list(map(str, args))
-
-
-def source_fits(source: Source, profile: Profile, machine: Machine) -> bool:
-    """Whether the unquantized model fits into the GPUs that the profile uses."""
-    tensor, pipeline, _ = profile.parallel_sizes()
-    memories = [gpu.memory_bytes or machine.memory_bytes for gpu in machine.gpus] or [machine.memory_bytes]
-    if len(memories) < tensor * pipeline:  # too few GPUs: leave it to vLLM to report that at startup
-        tensor, pipeline = len(memories), 1
-    weights = source.weight_bytes
-    if not (layout := layout_of_size(source, weights)):
-        return weights <= _ROOM_FOR_WEIGHTS * sum(memories[: tensor * pipeline])
-    context = profile.number_of("--max-model-len") or usual_context(source.context_tokens)
-    batch_tokens = profile.number_of("--max-num-batched-tokens") or _default_batch_tokens(memories)
-    load = Workload(context, batch_tokens=batch_tokens)
-    return _plan_parallelism(layout, load, memories, tensor, pipeline).fits

@@ -15,6 +15,7 @@ import yaml
 from quantship.api.manifest import Manifest, RunEntry, VariantEntry
 from quantship.core.machine import known_targets
 from quantship.core.text_files import PortableDumper
+from quantship.engines.vllm.recipe_chosen import add_chosen_flags, describe_chosen_flags
 from quantship.engines.vllm.recipe_schema import HARDWARE
 from quantship.engines.vllm.toolchain import LOCK
 from quantship.formats.modelopt.coverage import list_w4a4_targets, ran_native_fp4
@@ -329,7 +330,9 @@ def render_serve_recipe(
     contents, runs = read_export_contents(export), [run for run in entry.runs if run.engine == "vllm"]
 
     def has_current_flags(run: RunEntry) -> bool:
-        return run.profile in (each.public() for each in profiles_for(recipe.serve.vllm, entry.name, run.target))
+        return run.profile.as_written() in (
+            each.public() for each in profiles_for(recipe.serve.vllm, entry.name, run.target)
+        )
 
     failed_on = {run.target for run in runs if run.profile.required and run.verdict == "fail"}
     passed = [run for run in runs if run.verdict == "pass" and run.target not in failed_on and run.has_answers]
@@ -367,7 +370,7 @@ def render_serve_recipe(
         updated=datetime.fromtimestamp(export.files[CONFIG].path.stat().st_mtime, UTC).date(),
         names_local_files=any(run.names_local_files for run in runs),
     )
-    return render_vllm_recipe(facts, recipe.serve.vllm, recipe.targets)
+    return render_vllm_recipe(facts, add_chosen_flags(recipe.serve.vllm, passed), recipe.targets)
 
 
 def _list_caveats(manifest: Manifest, entry: VariantEntry, passed: list[RunEntry], recipe: Recipe) -> Iterator[str]:
@@ -376,6 +379,7 @@ def _list_caveats(manifest: Manifest, entry: VariantEntry, passed: list[RunEntry
         here = [run for run in passed if run.target == target]
         depths = dict.fromkeys(manifest.provenance(run.release).depth for run in here)
         yield f"The gate ran on {target} with --depth {' and '.join(depths)}."
+        yield from describe_chosen_flags(here, manifest)
         if not any(run.fidelity for run in here):
             yield f"On {target}, vLLM did not compare the checkpoint's logits with the source's."
         if checks := dict.fromkeys(note.check.replace("_", " ") for run in here for note in run.not_run):

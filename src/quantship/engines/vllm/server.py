@@ -3,40 +3,75 @@
 import json
 import math
 import os
-import re
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
+from quantship.api.serve import ServeQuestion
+from quantship.core import progress
+from quantship.core.errors import BadArtifactError
 from quantship.core.files import sha256_json
 from quantship.core.locks import Units, held_gpus
 from quantship.core.machine import CPU, target_of, this_machine
-from quantship.core.process import LOOPBACK
+from quantship.core.step import Step
+from quantship.core.store import Store
+from quantship.engines.vllm.command import (
+    DEFAULT_ARGS,
+    Choice,
+    build_command,
+    choose_flags,
+    inherit_settings,
+    size_weights,
+)
+from quantship.engines.vllm.decode_reads import count_decode_reads
 from quantship.engines.vllm.log import LOGGING_CONFIG, explain_failed_start, find_kernels
+from quantship.engines.vllm.parsers import PARSER_FLAGS
+from quantship.engines.vllm.sizing import CONTEXT, has_room, is_text_only, spell_out
 from quantship.engines.vllm.toolchain import Vllm
-from quantship.formats.modelopt.export import Export, read_export_contents
+from quantship.formats.modelopt.export import Export, read_export_contents, read_headers
 from quantship.recipe.model import Recipe
-from quantship.recipe.profile import Profile
-from quantship.recipe.serve import ServeSettings
+from quantship.recipe.profile import Chosen, Profile, split_options
 from quantship.recipe.variants import BASELINE
+from quantship.serving.decode_reads import DecodeReads
 from quantship.serving.dialect import TOKENIZE, Dialect
 from quantship.serving.launch import ALL_INTERFACES, Address, Launch
 from quantship.serving.owned import OwnedServer
+from quantship.serving.profiles import add_thinking_flags, sets_template_thinking
 from quantship.serving.server import Needs, Traits, read_flag_template, read_folder_template
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.files import is_code
+from quantship.source.source import Source
 from quantship.source.staging import stage_checkpoint, stage_files
 
 _TEMPLATE_OPTIONS = "--default-chat-template-kwargs"
 _API_KEY = "VLLM_API_KEY"
+_RETRY_FLAGS = "flags of the second start"
 
 
-def _is_text_only(profile: Profile) -> bool:
-    limits = profile.value_of("--limit-mm-per-prompt") or ""
-    no_images = profile.value_of("--limit-mm-per-prompt.image") == "0" or re.search(r'"image": *0\b', limits)
-    return bool(no_images) or profile.value_of("--language-model-only") is not None
+def apply_profile(traits: Traits, profile: Profile) -> Traits:
+    template = read_flag_template(profile.value_of("--chat-template"))
+    is_chat = traits.is_chat or bool(template)
+    return Traits(
+        spell_out(profile).number_of(CONTEXT) or traits.context_tokens,
+        is_chat,
+        is_chat and traits.can_see and not is_text_only(profile),
+        template or traits.chat_template,
+    )
+
+
+def force_thinking(profile: Profile) -> Profile | None:
+    if sets_template_thinking(profile):
+        return None
+    if any(word.replace("_", "-").startswith(f"{_TEMPLATE_OPTIONS}.") for word in profile.args):
+        return add_thinking_flags(profile, (f"{_TEMPLATE_OPTIONS}.enable_thinking", "true"))
+    # vLLM keeps only the last value of a repeated flag, so the added flag repeats the profile's template options.
+    options = {}
+    with suppress(ValueError, TypeError):
+        options = dict(json.loads(profile.value_of(_TEMPLATE_OPTIONS) or "{}"))
+    return add_thinking_flags(profile, (_TEMPLATE_OPTIONS, json.dumps(options | {"enable_thinking": True})))
 
 
 class VllmServer(OwnedServer):
@@ -50,7 +85,7 @@ class VllmServer(OwnedServer):
         built_in_template_markers=("<|channel|>", "[TOOL_CALLS]", "\uff5cDSML\uff5c"),
         draft_counters=("vllm:spec_decode_num_draft_tokens_total", "vllm:spec_decode_num_accepted_tokens_total"),
     )
-    default_args = ServeSettings().vllm.args
+    default_args = DEFAULT_ARGS
     lossy_flags = ("--kv-cache-dtype", "--calculate-kv-scales", "--disable-sliding-window", "--hf-overrides")
     has_prompt_logprobs = True
 
@@ -61,49 +96,112 @@ class VllmServer(OwnedServer):
         recipe: Recipe,
         profile: Profile,
         draft: Checkpoint | None = None,
+        store: Store | None = None,
     ) -> None:
         model, variant = (weights.model, weights.variant) if isinstance(weights, Export) else (weights.name, BASELINE)
-        super().__init__(model, variant, profile, target_of(this_machine()) if this_machine().gpus else CPU)
+        self.machine = this_machine().model_copy(update={"gpus": ()}) if vllm.is_cpu_build else this_machine()
+        super().__init__(model, variant, profile, target_of(self.machine) if self.machine.gpus else CPU)
         self.vllm = vllm
         self.weights = weights
         self.recipe = recipe
         self.draft = draft
+        self.store = store
+        self._retry: Chosen | None = None
 
     @property
     def title(self) -> str:
         return "vLLM"
 
     def traits(self) -> Traits:
+        own = self._model_traits
+        # A profile's template can make a chat model of one that has none.
+        return apply_profile(replace(own, can_see=self._source.has_vision), self.served_profile)
+
+    @cached_property
+    def _model_traits(self) -> Traits:
         if isinstance(self.weights, Export):
             contents = read_export_contents(self.weights)
-            context_tokens, has_vision = contents.context_tokens, contents.has_vision
-            is_chat = contents.has_chat_template
+            context_tokens, is_chat = contents.context_tokens, contents.has_chat_template
         else:
-            context_tokens, has_vision = self.weights.source.context_tokens, self.weights.source.has_vision
-            is_chat = self.weights.has_chat_template
-        own_template = read_flag_template(self.profile.value_of("--chat-template"))
-        is_chat = is_chat or bool(own_template)
-        return Traits(
-            self.profile.number_of("--max-model-len") or context_tokens,
-            is_chat,
-            is_chat and has_vision and not _is_text_only(self.profile),
-            own_template or read_folder_template(self.weights.folder),
+            context_tokens, is_chat = self.weights.source.context_tokens, self.weights.has_chat_template
+        can_see = is_chat and self._source.has_vision
+        return Traits(context_tokens, is_chat, can_see, read_folder_template(self.weights.folder))
+
+    @cached_property
+    def _source(self) -> Source:
+        if not isinstance(export := self.weights, Export):
+            return export.on_disk
+        headers = read_headers(export)
+        weights = sorted({tensor.path.name for tensor in headers.tensors.values()})
+        sizes = {name: file.size_bytes for name, file in export.files.items()}
+        return Source(export.model, export.folder, sizes, tuple(weights), headers.config)
+
+    @cached_property
+    def _question(self) -> ServeQuestion:
+        model, traits = None, Traits(None, is_chat=False, can_see=False)
+        with suppress(BadArtifactError):  # the load stage reports it
+            traits, model = self._model_traits, size_weights(self._source)
+        draft_bytes = self.draft.source.weight_bytes if self.draft else 0
+        return ServeQuestion(model, traits, self.profile, self.recipe, self.machine, None, draft_bytes=draft_bytes)
+
+    @cached_property
+    def _choice(self) -> Choice:
+        return choose_flags(self._question, self.vllm.list_parsers())
+
+    @cached_property
+    def _planned_profile(self) -> Profile:
+        """The profile of the first start. One that has passed a gate already has its flags."""
+        return self.profile if self.profile.chosen else self.profile.with_chosen(self._choice.chosen)
+
+    @property
+    def served_profile(self) -> Profile:
+        retry = self._retry or self._earlier_retry
+        return self.profile.with_chosen(retry) if retry else self._planned_profile
+
+    @cached_property
+    def _earlier_retry(self) -> Chosen | None:
+        """The flags of an earlier run's second start, with which the stored measurements were made."""
+        if not self.store or self.profile.chosen:
+            return None
+        for step, _ in self.store.find_alike(self._describe_retry(Chosen()), but=_RETRY_FLAGS)[:1]:
+            self.store.run(step, lambda _: None)  # protects it from `gc`
+            return Chosen.model_validate(step.inputs[_RETRY_FLAGS])
+        return None
+
+    def _describe_retry(self, chosen: Chosen) -> Step:
+        return self.step("second-start", {_RETRY_FLAGS: chosen.model_dump(mode="json")})
+
+    def _prepare_retry(self, log: str) -> bool:
+        before = self.served_profile
+        if self.profile.chosen or self._retry or self._earlier_retry or not (again := self._choice.after_failure(log)):
+            return False
+        self._retry = again.chosen
+        added = [words for words in split_options(self._retry.args) if words not in split_options(before.args)]
+        change = (
+            f"with {' '.join(word for words in added for word in words)}"
+            if added
+            else "without the parser that it refused"
         )
+        progress.note(f"vLLM failed to start for {self.variant}. Trying once more {change}.")
+        return True
+
+    def _keep_retry(self) -> None:
+        if self.store and self._retry:
+            self.store.run(self._describe_retry(self._retry), lambda _: None)
 
     def with_profile(self, profile: Profile) -> "VllmServer":
-        return VllmServer(self.vllm, self.weights, self.recipe, profile, self.draft if profile.speculative else None)
+        draft = self.draft if profile.speculative else None
+        return VllmServer(self.vllm, self.weights, self.recipe, profile, draft, self.store)
+
+    def with_default_flags(self) -> "VllmServer | None":
+        """Keep the sizes that quantship chooses, without which the model may not start, but leave the parsers out."""
+        if not (super().with_default_flags() or any(flag in self.served_profile.args for flag in PARSER_FLAGS)):
+            return None
+        vllm, bare = replace(self.vllm, described_parsers={}), Profile(name="bare", args=DEFAULT_ARGS)
+        return VllmServer(vllm, self.weights, self.recipe, bare, None, self.store)
 
     def with_forced_thinking(self) -> "VllmServer | None":
-        if self._sets_template_thinking():
-            return None
-        # vLLM keeps only the last value of a repeated flag, so the added flag repeats the profile's template options.
-        options = {}
-        with suppress(ValueError, TypeError):
-            options = dict(json.loads(self.profile.value_of(_TEMPLATE_OPTIONS) or "{}"))
-        flags = (_TEMPLATE_OPTIONS, json.dumps(options | {"enable_thinking": True}))
-        if any(word.replace("_", "-").startswith(f"{_TEMPLATE_OPTIONS}.") for word in self.profile.args):
-            flags = (f"{_TEMPLATE_OPTIONS}.enable_thinking", "true")
-        return self.with_profile(self._thinking_profile(flags))
+        return self.with_profile(thinking) if (thinking := force_thinking(self.profile)) else None
 
     def inputs(self) -> dict[str, object]:
         machine = this_machine()
@@ -112,7 +210,7 @@ class VllmServer(OwnedServer):
             "file": self.weights.digest,
             "engine": self.vllm.key,
             "hardware": [machine.cpu, machine.cores, [gpu.name for gpu in machine.gpus]],
-            "profile": self.profile.inputs(),
+            "profile": self._planned_profile.inputs(),
             "draft": self.draft.digest if self.draft else None,
             "allow_code": self.recipe.source.allow_code,
             "VLLM_ variables": sha256_json(inherited),
@@ -120,7 +218,7 @@ class VllmServer(OwnedServer):
 
     @contextmanager
     def launch(self, address: Address, scratch: Path, needs: Needs | None) -> Iterator[Launch]:
-        allow_code, profile = self.recipe.source.allow_code, self.profile
+        allow_code, profile = self.recipe.source.allow_code, self.served_profile
         with ExitStack() as stack:
 
             def stage(weights: Export | Checkpoint) -> Path:
@@ -134,20 +232,12 @@ class VllmServer(OwnedServer):
 
             folder, draft = stage(self.weights), stage(self.draft) if self.draft else None
             key = "" if needs else os.environ.get(_API_KEY, "")
-            env = {_API_KEY: key}
-            if not allow_code:
-                env["HF_HUB_OFFLINE"] = "1"
-            arguments = ["serve", str(folder), *profile.args]
-            if profile.speculative:
-                arguments += profile.speculative.vllm_args(str(draft) if draft else None)
+            planned = build_command(replace(self._question, needs=needs, draft=str(draft) if draft else None), profile)
+            arguments, env = ["serve", str(folder), *planned.args], {_API_KEY: key}
             if needs:
                 (scratch / "logging.json").write_text(json.dumps(LOGGING_CONFIG))
                 env |= {"VLLM_LOGGING_CONFIG_PATH": str(scratch / "logging.json"), "VLLM_CONFIGURE_LOGGING": "1"}
-                # Without the fault handler, a crashed worker logs nothing, and looks as if it had been killed.
-                env["PYTHONFAULTHANDLER"] = "1"
-                # By default, vLLM's workers talk to each other on the machine's public address.
-                env["VLLM_HOST_IP"] = os.environ.get("VLLM_HOST_IP", LOOPBACK)
-                arguments.append("--enable-prompt-tokens-details")
+            env |= inherit_settings(planned.env, profile, os.environ)
             # Listen on all interfaces in a container: a port on its loopback cannot be published to the host.
             host = ALL_INTERFACES if self.vllm.origin.image else address.host
             arguments += ["--served-model-name", address.model_name, "--host", host, "--port", str(address.port)]
@@ -155,7 +245,7 @@ class VllmServer(OwnedServer):
             if isinstance(self.weights, Export):
                 mounts.append(folder)
             command, env = stack.enter_context(
-                self.vllm.command(arguments, env=env | profile.env, mounts=mounts, port=address.port, host=address.host)
+                self.vllm.command(arguments, env=env, mounts=mounts, port=address.port, host=address.host)
             )
             explain = partial(
                 explain_failed_start, version=self.vllm.version, folder=folder, has_draft=draft is not None
@@ -166,7 +256,9 @@ class VllmServer(OwnedServer):
         return find_kernels(self._live.running.job.log.read_text(errors="replace")) if self._live else ()
 
     def gpu_use(self) -> tuple[int, float | None]:
-        count = min(len(this_machine().gpus), math.prod(self.profile.parallel_sizes()))
+        if self.vllm.is_cpu_build:
+            return 0, None
+        count = min(len(self.machine.gpus), math.prod(spell_out(self.served_profile).parallel_sizes()))
         return count, None if any("offload" in word for word in self.profile.args) else 1.0
 
     def gpus_in_use(self) -> Units:
@@ -174,6 +266,12 @@ class VllmServer(OwnedServer):
         count, _ = self.gpu_use()
         return held_gpus()[:count]
 
+    def decode_reads(self) -> DecodeReads | None:
+        return count_decode_reads(self.weights, spell_out(self.served_profile))
+
+    def has_room_for(self, needs: Needs) -> bool:
+        return has_room(self._question, self.served_profile, needs)
+
     def _can_serve(self, started_for: Needs, needs: Needs) -> bool:
-        """Always reuse the running server: vLLM's flags come from the profile alone, so a restart changes nothing."""
+        """Always reuse the running server: vLLM is already sized as large as fits, so a restart changes nothing."""
         return True

@@ -11,7 +11,7 @@ import sys
 import venv
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from quantship.core.container import ContainerRuntime, Launch
@@ -27,6 +27,9 @@ from quantship.core.toolchain import (
     python_in,
     replace_cpu_torch,
 )
+from quantship.engines.vllm.compiler import ensure_cuda_home, find_driver_library, has_cuda_toolkit
+from quantship.engines.vllm.parsers import Registered
+from quantship.engines.vllm.scripts.describe_vllm import list_parsers
 from quantship.recipe.fields import public_text
 from quantship.recipe.model import VllmOrigin
 
@@ -48,6 +51,22 @@ class Vllm:
     python: Path | None = None
     """The Python that can import this vLLM. None for an image, or a command whose interpreter was not found."""
     container_runtime: str = "docker"
+    described_parsers: Registered | None = field(default=None, compare=False)
+
+    @property
+    def is_cpu_build(self) -> bool:
+        return self.version.endswith("cpu")
+
+    def list_parsers(self) -> Registered | None:
+        """Return the names of its tool-call and reasoning parsers. None for the locked release, which has them all."""
+        if self.described_parsers is not None:
+            return self.described_parsers
+        # A launcher hides its installation, so go by the public release of that number, which the lint has installed.
+        release = ".".join(map(str, parse_version(self.version))) if self.origin.is_own else self.version
+        if _is_locked(release):
+            return None
+        packages = sorted(_folder(release).path.glob("venv/lib/*/site-packages/vllm"))
+        return list_parsers(packages[0]) if packages else {}
 
     def versions(self) -> dict[str, str]:
         if self.origin.image:
@@ -80,6 +99,9 @@ class Vllm:
         assert self.python
         # vLLM calls ninja and other programs of its environment by name.
         env["PATH"] = f"{self.python.parent}{os.pathsep}{tool_environment(env).get('PATH', os.defpath)}"
+        driver = None if has_cuda_toolkit(tool_environment(env)) else find_driver_library()
+        if driver and (cuda_home := ensure_cuda_home(self.python, driver)):
+            env["CUDA_HOME"] = str(cuda_home)
         return nullcontext(([str(self.python.with_name("vllm")), *arguments], env))
 
     def script(self, script: Path, file: Path) -> AbstractContextManager[Launch]:
@@ -166,7 +188,9 @@ def _describe_command(origin: VllmOrigin) -> Vllm:
     for python in _find_interpreters(Path(program).absolute(), command[1:]):
         if match := _DESCRIPTION.search(_capture_output([str(python), str(_DESCRIBE)])):
             description = json.loads(match[0])
-            return Vllm(origin, description["vllm"], sha256_json([description, wrapper]), python)
+            parsers = description.pop("parsers")
+            key = sha256_json([description, wrapper])
+            return Vllm(origin, description["vllm"], key, python, described_parsers=parsers)
     output = _capture_output([*command, "--version"])
     if not (versions := _VERSION_LINE.findall(output)):
         raise InputError(
@@ -188,9 +212,11 @@ def _describe_image(origin: VllmOrigin, image: str, container_runtime: str) -> V
             raise job.failure(f"Could not read the vLLM version in the image {image}.")
         (job.folder / "description.json").write_text(match[0])
 
-    folder = ToolchainFolder("vllm-image", {"image": identity}).ensure(f"inspect the image {image}", ask)
-    version = json.loads((folder / "description.json").read_text())["vllm"]
-    return Vllm(origin, version, sha256_json(identity), container_runtime=container_runtime)
+    folder = ToolchainFolder("vllm-image", {"image": identity, "method": 2}).ensure(f"inspect the image {image}", ask)
+    description = json.loads((folder / "description.json").read_text())
+    return Vllm(
+        origin, description["vllm"], sha256_json(identity), None, container_runtime, description.get("parsers", {})
+    )
 
 
 def _find_interpreters(program: Path, arguments: Sequence[str]) -> Iterator[Path]:

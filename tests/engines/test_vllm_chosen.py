@@ -1,0 +1,150 @@
+"""The flags that quantship chooses, from `plan` through a start and a retry to the manifest, the card and `serve`."""
+
+import json
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from quantship.api.serve import ServeQuestion
+from quantship.core.errors import ToolError
+from quantship.core.store import Store
+from quantship.engines.vllm.command import size_weights
+from quantship.engines.vllm.engine import VLLM
+from quantship.engines.vllm.recipe import render_vllm_recipe
+from quantship.engines.vllm.recipe_chosen import add_chosen_flags
+from quantship.engines.vllm.recipe_schema import VllmRecipe
+from quantship.engines.vllm.server import VllmServer
+from quantship.engines.vllm.toolchain import Vllm
+from quantship.manifest.local import find_released
+from quantship.memory.machines import machine_for
+from quantship.pipeline.serve import released_server
+from quantship.recipe.model import Recipe, VllmOrigin
+from quantship.recipe.profile import Chosen, Profile, profiles_for
+from quantship.serving.server import Needs
+from quantship.source.checkpoint import Checkpoint
+from quantship.source.source import resolve_source
+from tests.engines.profile.samples import FACTS
+from tests.engines.test_vllm_server import LAST_LINE, SCRIPTED, WORKER, measure
+from tests.engines.test_vllm_sizing import MAMBA, OOM
+from tests.pipeline.test_served import edited_run, release_with
+from tests.support.gpus import simulate_machine
+from tests.support.real_shapes import write_real_shape
+
+pytestmark = pytest.mark.slow
+
+DEFAULT = next(profiles_for(Recipe().serve.vllm, "NVFP4", None))
+SIZES = ("--tensor-parallel-size", "2", "--max-model-len", "32768", "--max-num-seqs", "64")
+PARSERS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+PASSED = DEFAULT.with_chosen(Chosen(args=(*SIZES, *PARSERS), env={"MAX_JOBS": "3"}, replaces=DEFAULT.args))
+
+
+def failure(message):
+    return {"log": WORKER + message + LAST_LINE, "exit": 1}
+
+
+@pytest.fixture
+def hybrid(tmp_path, store, monkeypatch):
+    """Makes servers of a hybrid 27B on two H100s. `starts` are what the scripted vLLM does at each start."""
+    source = resolve_source(str(write_real_shape(tmp_path, "qwen3.5-27b")), Recipe().source)
+    checkpoint = Checkpoint(source, source.location, dict.fromkeys(source.files, ""))
+    vllm = Vllm(VllmOrigin(command=(sys.executable, "-S", str(SCRIPTED))), "0.35.0", "key")
+    record = tmp_path / "starts.jsonl"
+    monkeypatch.delenv("MAX_JOBS", raising=False)
+
+    def make(*starts):
+        monkeypatch.setenv("SCRIPT", json.dumps({"record": str(record), "starts": starts}))
+        return VllmServer(vllm, checkpoint, Recipe(), DEFAULT, None, store)
+
+    make.starts = lambda: [json.loads(line) for line in record.read_text().splitlines()]
+    with simulate_machine("2xh100"):
+        yield make
+
+
+def test_the_server_starts_with_the_command_that_was_planned(hybrid, store):
+    server = hybrid()
+    measure(store, server)
+    model, traits = size_weights(server.weights.source), replace(server.traits(), context_tokens=262144)
+    planned = VLLM.plan_server(ServeQuestion(model, traits, DEFAULT, Recipe(), machine_for("2xh100"), Needs(8)))
+    (start,) = hybrid.starts()
+    assert start["argv"][2:-6] == list(planned.args) == [*server.served_profile.args, "--enable-prompt-tokens-details"]
+    assert planned.env.items() <= start["env"].items()
+    assert server.served_profile.value_of("--reasoning-parser") == "qwen3"
+    assert server.traits().context_tokens == server.served_profile.number_of("--max-model-len")
+    assert [server.has_room_for(Needs(648, slots=slots)) for slots in (16, 1024)] == [True, False]
+
+
+def test_a_second_start_is_smaller_and_a_rerun_still_knows_its_flags(hybrid, store):
+    server = hybrid(failure(MAMBA.replace("51", "20")))
+    with server.in_use():
+        measure(store, server)
+    first, second = (Profile(args=start["argv"]).number_of("--max-num-seqs") for start in hybrid.starts())
+    assert first > second == server.served_profile.number_of("--max-num-seqs") == 16
+    assert server.served_profile.chosen.is_retry
+    again = hybrid()
+    measure(store, again)
+    assert (again.served_profile, len(hybrid.starts())) == (server.served_profile, 2)
+
+
+def test_the_gpus_of_the_second_start_are_the_ones_counted(hybrid, store):
+    server = hybrid(failure(OOM))
+    assert server.gpu_use()[0] == 1
+    measure(store, server)
+    assert server.gpu_use()[0] == 2
+
+
+def test_a_second_failure_is_reported_for_its_own_cause_and_not_remembered(hybrid, store):
+    with pytest.raises(ToolError, match="ran out of memory"):
+        measure(store, hybrid(failure(MAMBA.replace("51", "20")), failure(OOM)))
+    assert (len(hybrid.starts()), hybrid().served_profile.chosen.is_retry) == (2, False)
+
+
+def test_a_chosen_parser_that_vllm_refuses_is_dropped(hybrid, store):
+    server = hybrid(failure("TypeError: --reasoning-parser qwen3 cannot be used with the tokenizer of 'm': no token"))
+    measure(store, server)
+    assert ["--reasoning-parser" in start["argv"] for start in hybrid.starts()] == [True, False]
+
+
+def test_a_cpu_build_gets_no_gpu_sizes_and_is_not_reported_as_the_gpu(hybrid):
+    gpu = hybrid()
+    cpu = VllmServer(replace(gpu.vllm, version="0.16.0+cpu"), gpu.weights, Recipe(), DEFAULT)
+    assert (cpu.target, cpu.gpu_use(), cpu.served_profile.value_of("--max-model-len")) == ("cpu", (0, None), "auto")
+    assert cpu.served_profile.value_of("--gpu-memory-utilization") is None
+
+
+def test_the_control_without_flags_keeps_the_sizes_and_loses_the_parsers(hybrid):
+    server = hybrid()
+    bare = server.with_default_flags()
+    assert bare.served_profile.args == server.served_profile.args[: server.served_profile.args.index(PARSERS[0])]
+    assert bare.with_default_flags() is None
+
+
+def test_the_card_and_serve_use_the_flags_that_passed_on_the_same_gpus(release_factory, monkeypatch):
+    vllm = Vllm(VllmOrigin(), "0.35.0", "key")
+    monkeypatch.setattr("quantship.engines.vllm.engine.ensure_vllm", lambda *_: vllm)
+    path = release_with(release_factory, "NVFP4", engine="vllm", profile=PASSED, machine=machine_for("2xh100"))
+    assert f"vllm serve . {' '.join((*SIZES, *PARSERS))}" in (path / "README.md").read_text()
+
+    def serve(gpus):
+        with simulate_machine(gpus):
+            return released_server(Store(release_factory.home), find_released(path), None, None, None).served_profile
+
+    assert serve("8xh100") == PASSED
+    assert serve("h100").parallel_sizes() == (1, 1, 1)
+    with edited_run(path) as run:
+        for part in (run["profile"], run["profile"]["chosen"]):
+            part["args"] = ["--trust-remote-code", *part["args"]]
+            part["env"]["LD_PRELOAD"] = "own.so"
+    assert serve("8xh100") == PASSED
+
+
+def test_the_vllm_recipe_has_the_sizes_for_their_hardware_and_the_parsers_for_all():
+    serving = add_chosen_flags(Recipe().serve.vllm, [SimpleNamespace(profile=PASSED, target="h100")])
+    recipe = yaml.safe_load(render_vllm_recipe(FACTS, serving, ["h100", "b200"]))
+    VllmRecipe.model_validate(recipe)
+    assert recipe["model"]["base_args"] == ["--max-num-seqs", "64", *PARSERS, "--max-model-len", "auto"]
+    variant = recipe["variants"]["default"]
+    assert variant["tp"] == {"h100": 2}
+    assert variant["hardware_overrides"] == {"h100": {"extra_args": list(SIZES), "extra_env": {"MAX_JOBS": "3"}}}
