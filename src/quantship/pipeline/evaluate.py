@@ -40,7 +40,7 @@ from quantship.stages.gate import Gate
 from quantship.stages.measuring import compute_needs
 from quantship.stages.regression import check_variant_regression
 from quantship.stages.speed.benchmark import Benchmark, InvalidBenchmarkError
-from quantship.stages.speed.limits import check_minimum_speed, check_slowdown, warn_of_unreliable_speed
+from quantship.stages.speed.limits import check_minimum_speed, check_slowdown
 from quantship.stages.trial import Lineup, Scope
 
 Baselines = Mapping[str, Mapping[tuple[str, ...], Baseline]]
@@ -276,17 +276,17 @@ def benchmark_run(evaluation: Evaluation, run: Run, trial: Trial) -> Run:
         return time_retrieval(run, trial.server, benchmark, context.recipe)
     try:
         with trial.server.in_use():
-            benchmark.run()
-            if trial.is_plain_of_another:
+            is_timed = benchmark.run_for_release()
+            if is_timed and trial.is_plain_of_another:
                 with suppress(InvalidBenchmarkError):  # the speculative profile's run reports it
                     benchmark.workloads()
-            if trial.plain:
+            if is_timed and trial.plain:
                 benchmark.add_speculation(trial.server, trial.plain)
     except Exception as error:
         run = replace(run, error=to_quantship_error(error))
-    if not (run.report and benchmark.speed):
+    if not run.report:
         return run
-    return replace(run, speed=benchmark.speed, report=run.report.adding(warn_of_unreliable_speed(benchmark.speed)))
+    return replace(run, speed=benchmark.speed, report=run.report.adding(benchmark.list_notes()))
 
 
 def benchmark_variant(evaluation: Evaluation, outcome: Outcome) -> Outcome:

@@ -8,6 +8,7 @@ from quantship.core.step import StoredFile
 from quantship.engines.llama_cpp import decode_reads as llama_cpp
 from quantship.engines.vllm import decode_reads as vllm
 from quantship.formats.gguf.artifact import GgufArtifact
+from quantship.formats.modelopt.export import Export
 from quantship.recipe.gate import BenchmarkSettings
 from quantship.recipe.model import Recipe
 from quantship.recipe.profile import Profile, Speculative
@@ -52,6 +53,13 @@ def test_a_mixture_reads_more_experts_for_more_streams(tmp_path):
 @pytest.mark.parametrize("args", ["-dp 2", "--kv-cache-dtype nvfp4", "--quantization fp8"])
 def test_flags_with_unknown_reads_give_no_figure(tmp_path, args):
     assert reads_of(tmp_path, "qwen3-30b-a3b", args) is None
+
+
+def test_an_export_is_read_from_its_own_headers(llama_8b, tmp_path):
+    folder = write_real_shape(tmp_path, "llama-8b", quantization_config={"quant_algo": "FP8"})
+    files = {path.name: StoredFile(path, path.stat().st_size, "") for path in folder.iterdir()}
+    reads = vllm.count_decode_reads(Export("m", "FP8", folder, files), Profile())
+    assert reads.bytes_per_step(1, 576) == llama_8b.bytes_per_step(1, 576)
 
 
 def test_a_ggufs_experts_are_found_by_name(tmp_path):
