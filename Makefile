@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: release stack prefect.yaml test test-long test-unit test-vllm toolchains lint locks install
+.PHONY: release stack prefect.yaml test test-gpu test-long test-unit test-vllm toolchains lint locks install
 
 # make exits with 2 whenever a command fails; scripts that need the exit status call quantship itself.
 release: $(INSTALLED)
@@ -29,6 +29,11 @@ test-long: $(INSTALLED)
 # x86-64 Linux only. The tests build the rig in infra/vllm_rig on first need.
 test-vllm: $(INSTALLED)
 	$(BIN)/pytest -m live_vllm $(ARGS)
+
+# Without a package index it goes on with $(PYTHON), and skips the parts whose packages that lacks.
+test-gpu:
+	-@$(MAKE) --no-print-directory --silent install
+	@if [ -e $(INSTALLED) ]; then python=$(BIN)/python; else python=$(PYTHON); fi; $$python -m tests.gpu $(ARGS)
 
 # Optional: a test builds what it needs, but this builds all of it side by side.
 toolchains: $(INSTALLED)

@@ -1,0 +1,24 @@
+"""`quantship release` as a user runs it, with Prefect and MLflow."""
+
+import json
+import subprocess
+import sys
+from importlib import import_module
+
+from quantship.core.machine import target_of, this_machine
+from quantship.recipe.model import SourceSettings
+from quantship.source.source import resolve_source
+
+
+def run(options):
+    for package in ("prefect", "mlflow"):  # without them, or without the model, this part is skipped
+        import_module(package)
+    resolve_source(options.model, SourceSettings())
+    arguments = [options.model, "--recipe", options.recipe, "--quant", "Q4_K_M", "--depth", "quick", "--json"]
+    done = subprocess.run([sys.executable, "-m", "quantship", "release", *arguments], capture_output=True, text=True)
+    print(done.stderr)
+    assert done.returncode == 0, "\n".join([f"It exited with {done.returncode}.", *done.stderr.splitlines()[-6:]])
+    quant = json.loads(done.stdout)["variants"][-1]
+    speed, kld = quant["speed"], quant["fidelity"]["kld"]
+    yield f"Q4_K_M on {speed['target']}: {speed['decode_tokens_per_s']:,.0f} tokens/s, KL divergence {kld:.3g}."
+    assert speed["target"] == target_of(this_machine())
