@@ -43,8 +43,10 @@ def write_random_model(options):
     rng = np.random.default_rng(0)
     with (folder / "model.safetensors").open("wb") as file:
         file.write(safetensors_header(entries))
-        for shape in shapes.values():
+        for name, shape in shapes.items():
             values = rng.normal(len(shape) == 1, 0.04, shape).astype(np.float32)
+            if name == "lm_head":  # the model must write letters, since llama-server holds back invalid UTF-8
+                values[: TOKENS.index("▁")] /= 4
             file.write((values.view(np.uint32) >> 16).astype(np.uint16))
     config = {
         "architectures": ["LlamaForCausalLM"],
