@@ -31,7 +31,7 @@ def test_an_old_driver_ends_the_command_before_any_download(monkeypatch, tmp_pat
     simulate_driver(monkeypatch, "550.54.15", 12040)
     result = run_cli(command, "org/m", "--quant", "Q4_K_M", "--quant", "FP8")
     assert result.status == 2
-    for user in ("the nvcc in NVIDIA's wheels", "ModelOpt"):
+    for user in ("the nvcc in NVIDIA's wheels", "ModelOpt", "vLLM"):
         assert f"too old for CUDA 13.0, which {user} uses" in " ".join(result.stderr.split())
     assert not list(tmp_path.rglob("*.safetensors")) + list(tmp_path.glob("TOOLCHAINS/*"))
 
