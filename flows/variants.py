@@ -19,7 +19,8 @@ from quantship.core.machine import this_machine
 from quantship.manifest.history import History
 from quantship.pipeline import decide
 from quantship.pipeline.build import Setup
-from quantship.pipeline.evaluate import Evaluation, count_parallel_variants, list_needed_exercises, list_scored_quants
+from quantship.pipeline.comparison import list_scored_quants
+from quantship.pipeline.evaluate import Evaluation, count_parallel_variants, list_needed_exercises
 from quantship.pipeline.outcome import Outcome
 from quantship.recipe.variants import BASELINE
 from quantship.registry import BASELINE_FORMAT, FORMATS, spec_of

@@ -16,10 +16,12 @@ from quantship.corpus.text import Corpus
 from quantship.parity.expected import describe_source
 from quantship.pipeline import evaluate
 from quantship.pipeline.build import Setup, build_variant, convert_source, load_checkpoint, rebuild_larger
+from quantship.pipeline.comparison import compare_variant
 from quantship.pipeline.decide import apply_requirements, explain_failure
 from quantship.pipeline.evaluate import Baselines, Evaluation
 from quantship.pipeline.outcome import Outcome, Run
 from quantship.pipeline.plan import Plan
+from quantship.pipeline.unserved import converts_only_for_proxies
 from quantship.recipe.variants import BASELINE
 from quantship.registry import BASELINE_FORMAT
 from quantship.release.hub.low_disk import Uploads
@@ -45,7 +47,12 @@ def download_draft(context: Context, draft: Source) -> None:
 def convert(context: Context, plan: Plan) -> tuple[Context, Outcome]:
     is_needed_by_all = all(engine.loads(BASELINE_FORMAT) for engine in plan.engines.with_baseline)
     with progress.stage("convert", BASELINE):
-        result = convert_source(context, is_released=BASELINE in plan.variants.names, is_needed_by_all=is_needed_by_all)
+        result = convert_source(
+            context,
+            is_released=BASELINE in plan.variants.names,
+            is_needed_by_all=is_needed_by_all,
+            is_only_for_proxies=converts_only_for_proxies(plan.engines, plan.variants.names),
+        )
         return _ending(result[1], result)
 
 
@@ -128,7 +135,7 @@ def benchmark_later(evaluation: Evaluation, outcome: Outcome) -> Outcome:
 
 @task(task_run_name="compare sizes and releases", **OPTIONS)
 def compare(evaluation: Evaluation, outcomes: Sequence[Outcome], scored: Sequence[ScoredQuant]) -> list[Outcome]:
-    compared = [evaluate.compare_variant(evaluation, outcome, scored) for outcome in outcomes]
+    compared = [compare_variant(evaluation, outcome, scored) for outcome in outcomes]
     for outcome in compared:
         progress.decide(outcome.name, outcome.status)
     failures = (explain_failure(after) for before, after in zip(outcomes, compared, strict=True) if before.passed)

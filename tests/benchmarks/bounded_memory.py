@@ -5,7 +5,7 @@ Prints each step's time, and its peak anonymous memory summed over all processes
 
 The cap is RLIMIT_DATA, which every process inherits. It counts all private writable mappings, touched or not, so it is
 stricter than a machine of that size about a file that is mapped copy-on-write. It leaves out read-only mappings, whose
-pages the kernel can drop.
+pages the kernel can drop. llama-server starts without it. The exit status is 1 if any peak exceeds the cap.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import resource
 import tempfile
 import threading
 import zlib
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -153,9 +153,19 @@ class PeakReporter(progress.Reporter):
 
 
 def cap_memory(cap_bytes):
-    resource.setrlimit(resource.RLIMIT_DATA, (cap_bytes, cap_bytes))
+    resource.setrlimit(resource.RLIMIT_DATA, (cap_bytes, resource.RLIM_INFINITY))
     # quantship plans by a container's limit, so the cap is presented as one.
     machine._read_cgroup_limits = lambda: iter([(cap_bytes, read_anonymous_bytes())])
+    machine.this_machine.cache_clear()
+
+
+@contextmanager
+def without_the_limit():
+    """llama-server's --check-tensors reserves a thread's stack for each tensor, which RLIMIT_DATA counts in full."""
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (limits[1], limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
 def shorten(corpus):
@@ -173,7 +183,7 @@ def require_built(outcome):
 def serve(context, server):
     with tempfile.TemporaryDirectory() as folder, server.in_use(), progress.activity(f"serve {server.variant}") as bar:
         job = Job(Path(folder), context.store.home / f"serve-{server.variant}.log", bar)
-        with server.running(job, Needs(CONTEXT)) as client:
+        with without_the_limit(), server.running(job, Needs(CONTEXT)) as client:
             reply = client.reply(COMPLETION, {"prompt": "The sky is", "max_tokens": 2, "temperature": 0})
             assert not reply.error, reply.error
 
@@ -189,7 +199,8 @@ def run_steps(folder, variant, home):
     comparison = server.compare_with_source(store, context.corpus.evaluation, context.checkpoint, False)
     assert comparison.fidelity and not comparison.notes, comparison.notes
     scores = {"BF16 from the source": comparison.fidelity}
-    serve(context, server)
+    if not server.exceeds_memory(Needs(CONTEXT)):  # as in a release
+        serve(context, server)
     if spec_of(variant).uses_imatrix:
         context = replace(context, imatrix=GGUF.calibrate(context))
     artifact = require_built(build.build_variant(context, variant))
@@ -216,6 +227,7 @@ if __name__ == "__main__":
         if args.cap_gb:
             cap_memory(int(args.cap_gb * 1e9))
         print("| Step | Peak anonymous memory, MB | Seconds |\n|---|---|---|")
-        with tempfile.TemporaryDirectory() as empty, progress.reporting_to(PeakReporter()):
+        with tempfile.TemporaryDirectory() as empty, progress.reporting_to(reporter := PeakReporter()):
             for name, fidelity in run_steps(args.folder.resolve(), args.variant, args.home or Path(empty)).items():
                 print(f"KLD of {name}: {fidelity.kld:.3g} at {fidelity.positions} positions")
+        raise SystemExit(int(0 < args.cap_gb * 1e9 < max(reporter.peaks.values(), default=0)))

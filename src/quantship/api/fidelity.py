@@ -15,6 +15,7 @@ from quantship.core.process import Job
 from quantship.core.step import Output, StoredFile
 from quantship.core.store import Store
 from quantship.corpus.text import Text
+from quantship.serving.server import Needs
 from quantship.source.checkpoint import Checkpoint
 
 _RESULT = "result.json"
@@ -103,6 +104,10 @@ class FileAccess(ABC):
     @abstractmethod
     def measure_fidelity(self, store: Store, reference: Reference, cache: CacheTypes | None = None) -> Fidelity:
         """Score the file, by default with an unquantized KV cache."""
+
+    def exceeds_memory(self, needs: Needs) -> bool:
+        """Whether the file is too large to be served here. It can still be scored, since that reads it in batches."""
+        return False
 
     def read_cache_types(self) -> CacheTypes | None:
         """Return the profile's KV cache types, or None if they are the engine's default."""

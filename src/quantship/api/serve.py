@@ -42,4 +42,4 @@ class ServeCommand:
     """Why this server would not start on the machine. The plan then does without it, or refuses."""
     warnings: tuple[str, ...] = ()
     exceeds_memory: bool = False
-    """As `Server.exceeds_memory`: such a baseline is not served, and only its logits are computed."""
+    """As `FileAccess.exceeds_memory`: such a baseline is not served, and only its logits are computed."""

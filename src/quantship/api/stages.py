@@ -48,6 +48,10 @@ class Trial:
     """False for a baseline that is served only for comparison."""
     measure_control: Callable[[Reference], Control | NotRun | None] | None = None
     """`HasControls.measure_control` for the served file, if its format has that."""
+    source_text: Text | None = None
+    """The evaluation text, if this engine does not serve the source. The reference then comes from transformers."""
+    why_unserved: str | None = None
+    """For a baseline whose server is not to be started: the reason. Only the stages that need no server run."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,7 @@ class Baseline:
     reference: Reference | None = None
     measurements: Mapping[str, Any] = field(default_factory=dict)
     """Each stage's measurement of the baseline, by stage name."""
+    why_unserved: str | None = None
 
     def measurement_of(self, stage: "type[Stage[M]]") -> M | None:
         return self.measurements.get(stage.name)
@@ -134,6 +139,8 @@ class Stage(ABC, Generic[M]):
     """Whether an error in this stage skips the later ones. A crash or an unloadable file always does."""
     depends_on_profile: ClassVar[bool] = True
     """After an error, the gate repeats these stages without the profile's flags, to see if the flags are to blame."""
+    needs_server: ClassVar[bool] = True
+    """Whether the stage is skipped for a baseline that is not served."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -12,6 +12,7 @@ from quantship.memory.usage import MemoryModel
 # NVML counts the driver's own memory in a GPU's total, so an idle GPU has less free.
 _LEAST_DRIVER_BYTES, _DRIVER_SHARE = 512 * MIB, 0.01
 _SYSTEM_BYTES = 8 * GIB  # of unified memory, for the operating system, quantship and Prefect
+_MOST_COPIED_SHARE = 0.8  # of the main memory
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,14 @@ class Placer:
         if self.backend != "cuda":
             return True
         return not self.has_room() and self.place(self.idle_bytes).host_bytes > self.machine.memory_bytes
+
+    def make_paging_env(self) -> dict[str, str]:
+        """Keep weights that nearly fill the main memory mapped, since repacking them for the CPU copies them."""
+        limit = _MOST_COPIED_SHARE * self.machine.memory_bytes
+        if self.place([]).host_bytes <= limit or (self.backend != "cpu" and self.has_room()):
+            return {}
+        on_host = self.place([] if self.needs_full_offload else self.idle_bytes).host_bytes
+        return {"LLAMA_ARG_REPACK": "0"} if on_host > limit else {}
 
     def overflows_unified_memory(self, gpu_bytes: Sequence[int]) -> bool:
         return self.needs_full_offload and not fits(self.layout, self.load, self._room(gpu_bytes))

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantship.api.artifact import Artifact
+from quantship.api.findings import NotRun
 from quantship.api.formats import Built, Context, Format
 from quantship.core import progress
-from quantship.core.errors import QuantshipError, ToolError
+from quantship.core.errors import QuantshipError, ToolError, UnsupportedError
 from quantship.core.store import Store
 from quantship.core.unexpected import to_quantship_error
 from quantship.corpus.documents import Part
@@ -18,6 +19,7 @@ from quantship.pipeline.estimate.sizes import estimate_release, require_disk
 from quantship.pipeline.estimate.stages import list_stages
 from quantship.pipeline.outcome import Outcome
 from quantship.pipeline.plan import Plan
+from quantship.pipeline.unserved import converts_only_for_proxies
 from quantship.recipe.variants import BASELINE
 from quantship.registry import BASELINE_FORMAT, FORMATS, format_of, format_of_artifact
 from quantship.source.checkpoint import Checkpoint, fetch_checkpoint, prepare_checkpoint
@@ -60,7 +62,13 @@ def set_up(plan: Plan, store: Store, *, builds: bool = True) -> Setup:
     failures = _prepare_engines(plan, context)
     if builds and plan.engines.need_conversion:
         variants = plan.variants.of(BASELINE_FORMAT)
-        obstacles = BASELINE_FORMAT.prepare(variants, plan.source, context, lambda: _fetch_ahead(plan, context))
+        try:
+            obstacles = BASELINE_FORMAT.prepare(variants, plan.source, context, lambda: _fetch_ahead(plan, context))
+        except UnsupportedError as error:
+            if not converts_only_for_proxies(plan.engines, plan.variants.names):
+                raise
+            progress.note(f"{error.cause} The variants will be compared with the source in transformers only.")
+            obstacles = {}
         plan = replace(plan, variants=plan.variants.without(obstacles))
     require_matching_tensors(store, plan.source)  # again, since a first release has only now installed torch
     for skipped in plan.variants.skipped:
@@ -100,12 +108,19 @@ def load_checkpoint(context: Context, source: Source, format: Format = BASELINE_
     return prepare_checkpoint(context.store, source, lambda: format.toolchain(context))
 
 
-def convert_source(context: Context, *, is_released: bool, is_needed_by_all: bool = True) -> tuple[Context, Outcome]:
-    """Make and check the baseline's files. A failed conversion is raised if no engine can do without it."""
+def convert_source(
+    context: Context, *, is_released: bool, is_needed_by_all: bool = True, is_only_for_proxies: bool = False
+) -> tuple[Context, Outcome]:
+    """Make and check the baseline's files. A failed conversion is raised if no engine can do without it.
+
+    With `is_only_for_proxies`, a model that the converter does not support is no failure, and gets no files.
+    """
     outcome = Outcome(BASELINE)
     try:
         context = replace(context, unquantized=BASELINE_FORMAT.convert(context))
     except Exception as error:
+        if is_only_for_proxies and isinstance(error, UnsupportedError):
+            return context, outcome.with_notes([NotRun(check="repack", reason=error.cause)])
         if is_needed_by_all:
             raise
         return context, replace(outcome, error=to_quantship_error(error))

@@ -27,11 +27,11 @@ from quantship.engines.endpoint import open_endpoint
 from quantship.manifest.runs import is_emulated
 from quantship.pipeline.build import convert_source, inspect_artifact, load_checkpoint
 from quantship.pipeline.check_result import Checked, Result, make_result
+from quantship.pipeline.comparison import compare_variant
 from quantship.pipeline.decide import combine_reports, list_skipped_checks
 from quantship.pipeline.evaluate import (
     Evaluation,
     Serving,
-    compare_variant,
     evaluate_baseline,
     evaluate_variant,
     gate_profiles,
@@ -204,7 +204,8 @@ def _first_profile(evaluation: Evaluation, serving: Serving) -> Profile:
 def _evaluate_source(evaluation: Evaluation) -> tuple[Evaluation, Outcome]:
     context, engines, baseline = evaluation.context, evaluation.engines, Outcome(BASELINE)
     if engines.need_conversion:
-        context, baseline = convert_source(context, is_released=False)
+        has_other = any(not engine.loads(BASELINE_FORMAT) for engine in engines.in_use)
+        context, baseline = convert_source(context, is_released=False, is_only_for_proxies=has_other)
     corpus = evaluation.text_format.render_corpus(context, gather_documents(context.store, context.recipe, FORMATS))
     evaluation = replace(evaluation, context=replace(context, corpus=corpus))
     baseline, baselines = evaluate_baseline(replace(evaluation, released=()), baseline, engines.with_baseline)

@@ -35,7 +35,7 @@ _NOT_SCORED_WARNING = Finding(
     check="coverage",
     severity="warning",
     message="No engine compared the variant's logits with the source's, so it must stay private. "
-    "Set vllm.baseline to always in the recipe.",
+    "Enable gate.transformers, or set vllm.baseline to always in the recipe.",
 )
 _ENGINES_DISAGREE = Finding(
     check="blame",
@@ -156,7 +156,9 @@ def find_unbuildable(
         errors = [engine_failures.get(engine.name) for engine in plan.engines.loading(format)]
         if spec_of(name).uses_imatrix:
             errors.append(imatrix_error)
-        engine = plan.engines.baseline_engine(format)
+        # Without a conversion, the variant's own engine has the source's logits from transformers as its baseline.
+        own = (engine for engine in plan.engines.loading(format) if engine.name in passed_in)
+        engine = next(own, None) or plan.engines.baseline_engine(format)
         own_baseline = baseline.as_baseline_of(engine)
         if error := next(filter(None, errors), None):
             outcomes[name] = Outcome(name, error=error)

@@ -13,7 +13,7 @@ from quantship.api.artifact import Artifact
 from quantship.api.emulation import Emulation
 from quantship.api.engines import Engine, Weights
 from quantship.api.fidelity import Control, HasControls, Reference
-from quantship.api.findings import NOT_SCORED, Notes, NotRun
+from quantship.api.findings import Notes, NotRun
 from quantship.api.formats import Context, Format
 from quantship.api.source_entry import SourceEntry
 from quantship.api.stages import Baseline, Origin, Trial
@@ -26,29 +26,24 @@ from quantship.pipeline.base_model import find_base
 from quantship.pipeline.build import load_checkpoint
 from quantship.pipeline.outcome import Outcome, Run
 from quantship.pipeline.plan import Engines, scope_of
-from quantship.pipeline.retrieval import NOT_COMPARED, time_retrieval
+from quantship.pipeline.retrieval import time_retrieval
+from quantship.pipeline.unserved import explain_unserved, list_stand_ins, was_served
 from quantship.recipe.profile import Profile
 from quantship.recipe.variants import BASELINE
-from quantship.registry import BASELINE_FORMAT, STAGES, engine_named, format_of, format_of_artifact
+from quantship.registry import BASELINE_FORMAT, STAGES, engine_named, format_of_artifact
 from quantship.serving.server import Server
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.retrieval import task_of
 from quantship.source.source import Source, resolve_source
 from quantship.stages.behaviour.stage import BehaviourStage
-from quantship.stages.fidelity.ladder import ScoredQuant, compare_sizes
 from quantship.stages.gate import Gate
 from quantship.stages.measuring import compute_needs
-from quantship.stages.regression import check_variant_regression
 from quantship.stages.speed.benchmark import Benchmark, InvalidBenchmarkError
 from quantship.stages.speed.limits import check_minimum_speed, check_slowdown
 from quantship.stages.trial import Lineup, Scope
 
 Baselines = Mapping[str, Mapping[tuple[str, ...], Baseline]]
 """The baselines that passed, by engine and by the features of their profile."""
-_SIZES_NOT_COMPARED = NotRun(
-    check="ladder",
-    reason="The check that larger variants score better than smaller ones covers only llama.cpp's standard types.",
-)
 
 
 @dataclass(frozen=True)
@@ -120,7 +115,7 @@ def evaluate_baseline(
     evaluation: Evaluation, outcome: Outcome, engines: Sequence[Engine], time_run: TimeRun | None = None
 ) -> tuple[Outcome, Baselines]:
     """Gate the unquantized model in each engine, and return what the variants are to be compared with."""
-    for engine in engines:
+    for engine in (*engines, *list_stand_ins(evaluation.engines, outcome)):
         if weights := _baseline_weights(evaluation.context, engine):
             try:
                 serving = plan_serving(evaluation, engine, BASELINE, weights)
@@ -236,8 +231,8 @@ def gate_profiles(
         except Exception as error:
             run = replace(run, error=to_quantship_error(error))
         runs.append(replace(run, profile=trial.server.served_profile) if trial else run)
-        if not runs[0].passed:
-            break  # the other profiles would only fail the same way
+        if not (runs[0].passed and was_served(runs[0])):
+            break  # the other profiles would only end the same way
     return tuple(runs), evaluation
 
 
@@ -245,6 +240,8 @@ def make_trial(evaluation: Evaluation, serving: Serving, profile: Profile, draft
     trial = serving.lineup.trial(serving.make_server(profile, draft), lambda plain: serving.make_server(plain, None))
     if evaluation.only_profile:
         trial = replace(trial, another_profile_passed=False)
+    if (corpus := evaluation.context.corpus) and serving.engine not in evaluation.engines.baselines:
+        trial = replace(trial, source_text=corpus.evaluation)
     return replace(
         trial, is_ours=evaluation.is_ours, emulator=serving.emulator, measure_control=serving.measure_control
     )
@@ -318,52 +315,6 @@ def apply_speed_limits(evaluation: Evaluation, outcome: Outcome) -> Outcome:
     return outcome.with_run_replaced(run, replace(run, report=run.report.adding(notes)))
 
 
-def list_scored_quants(outcomes: Sequence[Outcome]) -> list[ScoredQuant]:
-    """List the passing variants that others are compared with."""
-    scored = []
-    for outcome in outcomes:
-        facts, is_stock = outcome.facts, not (outcome.tuning or outcome.repairs)
-        report = outcome.runs[0].report if outcome.passed and format_of(outcome.name).compares_sizes else None
-        if report and report.fidelity and facts and facts.size_bytes and facts.layer_bits_per_weight:
-            fidelity = report.file_fidelity or report.fidelity
-            scored.append(ScoredQuant(outcome.name, facts.size_bytes, facts.layer_bits_per_weight, fidelity, is_stock))
-    return scored
-
-
-def compare_variant(evaluation: Evaluation, outcome: Outcome, scored: Sequence[ScoredQuant]) -> Outcome:
-    """Compare a passing variant's KL divergence with the previous release's, and with that of the other sizes."""
-    context, run, settings = evaluation.context, outcome.scored_run, evaluation.context.recipe.gate
-    if not outcome.passed or settings.depth == "static":
-        return outcome
-    if run and run.report and not run.report.fidelity:  # an embedding model or a reranker
-        return outcome.with_notes(NOT_COMPARED)
-    if not (run and run.report and run.report.fidelity):
-        return outcome.with_notes(NotRun(check=check, reason=NOT_SCORED.reason) for check in ("ladder", "regression"))
-    try:
-        report, baseline = run.report, evaluation.nearest_baseline(run.engine, run.profile)
-        if evaluation.history:
-            hashes = [file.sha256 for file in outcome.files.values()]
-            earlier = evaluation.history.find_variant(outcome.name, run.engine, run.profile.name, hashes)
-            fidelity = run.report.file_fidelity or run.report.fidelity
-            report = report.adding(check_variant_regression(fidelity, earlier, settings.regression))
-        if outcome.artifact and baseline and format_of_artifact(outcome.artifact).compares_sizes:
-            others = [quant for quant in scored if quant.variant != outcome.name]
-            report = compare_sizes(
-                context.store,
-                report,
-                outcome.artifact,
-                others,
-                baseline,
-                settings,
-                needs_another=not evaluation.is_ours,
-            )
-        else:
-            report = report.adding([_SIZES_NOT_COMPARED])
-    except Exception as error:
-        return replace(outcome, error=to_quantship_error(error))
-    return outcome.with_run_replaced(run, replace(run, report=report))
-
-
 def _baseline_weights(context: Context, engine: Engine) -> Weights | None:
     """Return the weights that the engine serves as the baseline, or None if the conversion or its checks failed."""
     return context.reference if engine.loads(BASELINE_FORMAT) else context.checkpoint
@@ -373,6 +324,7 @@ def _gate_baseline(evaluation: Evaluation, gate: Gate, run: Run, trial: Trial) -
     assert evaluation.context.corpus
     earlier = evaluation.history.find_baseline(run.engine, run.profile.name) if evaluation.history else None
     trial = replace(trial, is_ours=True, is_released=BASELINE in evaluation.released)
+    trial = replace(trial, why_unserved=explain_unserved(trial, gate.settings))
     # `check` and the comparison with a previous release judge the source itself, and low-disk mode uploads a variant at
     # once. On a GPU, the answers cost less than loading the baseline again.
     is_only_for_comparison = evaluation.is_ours and BASELINE not in evaluation.released and not earlier
@@ -397,4 +349,4 @@ def _is_worth_timing(evaluation: Evaluation, run: Run) -> bool:
     """Whether the run passed and is to be benchmarked. A Q8_0 that stands in for the baseline is not."""
     gate = evaluation.context.recipe.gate
     is_substitute = run.variant == BASELINE != gate.reference and engine_named(run.engine).loads(BASELINE_FORMAT)
-    return run.passed and gate.depth != "static" and not is_substitute
+    return run.passed and was_served(run) and gate.depth != "static" and not is_substitute

@@ -4,9 +4,9 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from quantship.core.errors import ToolError
@@ -52,11 +52,13 @@ def run_in_transformers(
     needed_bytes: int | None = None,
     *,
     by_layer: bool = False,
+    make_room: Callable[[], None] = lambda: None,
 ) -> tuple[Output, dict[str, Any]]:
     """Run `script` as a step, and return its output and result.json.
 
     If transformers does not support the model, that outcome is cached too. Crashes and out-of-memory errors are not.
     `by_layer` is for a script that uses scripts/layered_model.py, and so needs memory for one layer only.
+    `make_room` is called before the devices are taken, unless the step is stored.
     """
     if checkpoint.source.is_gguf:
         raise RefusedError(
@@ -80,9 +82,12 @@ def run_in_transformers(
             path.write_text(json.dumps({**request, **settings, "memory": free - _FIXED_BYTES}))
             toolchain.run_script(job, script, [view.folder, path], view.env)
 
+    def device() -> AbstractContextManager[None]:
+        make_room()
+        return lock_all_devices(bool(this_machine().gpus))
+
     inputs = {"source": checkpoint.for_gguf.digest, "Python packages": toolchain.packages_key, "allow_code": allow_code}
     try:
-        device = partial(lock_all_devices, bool(this_machine().gpus))
         output = store.run(replace(step, inputs={**inputs, **step.inputs}, device=device), run)
     except ToolError as error:
         raise CannotRunError(f"{error.cause} The log is in QUANTSHIP_HOME/logs/{step.kind}.") from error

@@ -99,6 +99,8 @@ def blame_variant(context: StageContext, retest: Retest) -> GateReport:
     if context.trial.another_profile_passed:
         return assign_blame(report, "profile", _ANOTHER_PASSED)
     if checks & _FIDELITY_CHECKS:
+        if context.trial.source_text:
+            return assign_blame(report, weights, "The variant's logits are far from the source's in transformers.")
         return assign_blame(report, weights, "The variant's logits are far from the baseline's in the same engine.")
     if why := _find_profile_evidence(context, retest):
         return assign_blame(report, "profile", why)
@@ -111,6 +113,8 @@ def blame_variant(context: StageContext, retest: Retest) -> GateReport:
         return assign_blame(report, "unknown", why)
     if baseline is None:
         return assign_blame(report, "unknown", PASS_THE_SOURCE)
+    if baseline.why_unserved:
+        return assign_blame(report, "unknown", f"The source may have the same fault. {baseline.why_unserved}")
     if baseline.server.engine != server.engine:
         why = "The baseline ran in another engine. To run it in this one, set vllm.baseline to always in the recipe."
         return assign_blame(report, "unknown", why)

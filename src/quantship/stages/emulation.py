@@ -88,7 +88,7 @@ def widen_limits(limits: Limits, control: Fidelity | None, variant: str, setting
 def _emulate(context: StageContext) -> EmulatedScore | Skipped:
     trial, origin, baseline = context.trial, context.origin, context.baseline
     assert trial.emulator
-    if not (origin and baseline):
+    if not (origin and (baseline or trial.source_text)):
         return Skipped("The baseline failed." if origin else "This check needs --source.")
     if not context.settings.transformers:
         return Skipped(f"gate.transformers is off in the recipe. {_BY_THE_TABLE}")

@@ -40,11 +40,13 @@ class Gate:
         context = StageContext(
             self.store, self.settings, self.origin, trial, is_baseline=True, text=text, previous=earlier
         )
+        if trial.why_unserved:
+            context = _add_notes(context, not_run(["load"], trial.why_unserved))
         context = self._run_all(context)
         if not context.report.passed:
             return context.report, None
         reference = next((each for each in context.measurements.values() if isinstance(each, Reference)), None)
-        return context.report, Baseline(trial.server, reference, context.measurements)
+        return context.report, Baseline(trial.server, reference, context.measurements, trial.why_unserved)
 
     def variant(self, trial: Trial, baseline: Baseline | None) -> GateReport:
         context = StageContext(self.store, self.settings, self.origin, trial, baseline=baseline)
@@ -114,6 +116,8 @@ def run_stages(context: StageContext, stages: Iterable[Stage[Any]]) -> tuple[Sta
         if not context.settings.reaches(stage.min_depth):
             reason = f"This check needs --depth {stage.min_depth} or deeper, and the depth is {context.settings.depth}."
             context = _add_notes(context, not_run(stage.skipped_checks(context), reason))
+        elif stage.needs_server and (why := context.trial.why_unserved):
+            context = _add_notes(context, not_run(stage.skipped_checks(context), why))
         elif stage.applies(context):
             errors_before = len(errors_in(context.report.findings))
             try:

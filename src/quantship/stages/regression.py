@@ -30,6 +30,7 @@ class RegressionStage(Stage[SourceHistory]):
 
     name = "regression"
     depends_on_profile = False
+    needs_server = False
 
     def applies(self, context: StageContext) -> bool:
         return context.is_baseline and context.report.passed

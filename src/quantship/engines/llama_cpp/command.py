@@ -60,7 +60,7 @@ def plan_command(question: ServeQuestion) -> ServeCommand:
     units = (placer.list_gpus_that_fit()[:1] or range(len(placer.idle_bytes))) if placer else ()
     gpu_bytes = [placer.idle_bytes[unit] for unit in units] if placer else []
     command, placement = build_command(question, placer, gpu_bytes, settings.threads or machine.cores)
-    env = {}
+    env = placer.make_paging_env() if placer else {}
     if machine.gpus and (placer or backend == "cpu"):
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, units))
     elif machine.platform == "darwin-arm64" and backend == "cpu":

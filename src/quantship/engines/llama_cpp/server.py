@@ -176,6 +176,9 @@ class LlamaServer(OwnedServer, FileAccess, ScoresPassages, PredictsTopTokens):
         self.stop()
         return logits.measure_fidelity(store, self.llama, self.artifact, reference, cache)
 
+    def exceeds_memory(self, needs: Needs) -> bool:
+        return self.placer(needs).sizes.exceeds_memory()
+
     def read_cache_types(self) -> CacheTypes | None:
         return read_cache_types(self.profile)
 

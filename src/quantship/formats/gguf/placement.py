@@ -50,6 +50,9 @@ class ModelPlacer:
         return ["--threads", self.llama.working_threads, *list_offload_flags(placement, self.llama.settings.gpu_layers)]
 
     def env(self) -> dict[str, str]:
+        return self._hide_unused_gpus() | self.sizes.make_paging_env()
+
+    def _hide_unused_gpus(self) -> dict[str, str]:
         """Return environment variables that hide unused GPUs.
 
         llama.cpp sends large batches to any visible GPU, even if no layer is offloaded to it.

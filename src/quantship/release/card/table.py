@@ -304,8 +304,8 @@ def _list_footnotes(
     if _ESTIMATE in text:
         engines = (describe_engine(run) for _, run in runs if run.fidelity and run.fidelity.method == "top-k estimate")
         notes += [
-            f"{_ESTIMATE} A top-k estimate from {engine}, against the source in the same {engine}. "
-            "It is lower than the full KL divergence."
+            f"{_ESTIMATE} A top-k estimate from {engine}, against the source in the same {engine}, or in "
+            "transformers where that did not serve it. It is lower than the full KL divergence."
             for engine in engines
         ]
     if EMULATED in text:

@@ -19,7 +19,7 @@ Request = dict[str, Any]
 # The rest of a device is for activations.
 SHARE_FOR_WEIGHTS = 0.7
 # These errors depend on the machine's free memory, GPU or disk, so they are not cached as results.
-_SHORTAGES = ("memory", "CUDA error", "on the same device", "No space left", "quota exceeded")
+_SHORTAGES = ("memory", "start new thread", "CUDA error", "on the same device", "No space left", "quota exceeded")
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 

@@ -7,7 +7,7 @@ answers can be deferred: they are generated only when a variant's verdict depend
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from quantship.api.findings import Finding, Notes, NotRun, Session, errors_in, not_run
@@ -45,6 +45,9 @@ _ROUNDS_AT_ONCE = 2
 _FLUENT_PERPLEXITY = 100
 # One round of each is cheap, and finds most broken sources before anything is quantized.
 _NEVER_DEFERRED = ("answers", "known_answers")
+_NO_SOURCE = NotRun(
+    check="rates", reason="There is no source to compare the fault rates and known answers with. Pass --source."
+)
 _DEFERRED = "The baseline is not released, so it gets these prompts only if a variant's verdict depends on its answers."
 
 
@@ -142,7 +145,11 @@ class BehaviourStage(Stage[Behaviour]):
         is_fluent = not context.is_baseline or bool(fidelity and fidelity.perplexity < _FLUENT_PERPLEXITY)
         cache.judge = choose_judge(store, settings, server, (theirs or cache).scorer, prefers_baseline=is_fluent)
         sampler = Sampler(cache, theirs, role, find_accepted_agreement(context))
-        return sampler.sample(may_pass=context.report.passed, needed=context.trial.needed_exercises)
+        measured = sampler.sample(may_pass=context.report.passed, needed=context.trial.needed_exercises)
+        if context.baseline and (why := context.baseline.why_unserved):
+            notes = [NotRun(check="rates", reason=why) if note == _NO_SOURCE else note for note in measured.notes]
+            return replace(measured, notes=notes)
+        return measured
 
     def judge(self, measured: Behaviour, baseline: Behaviour | None, settings: GateSettings) -> Judgement:
         rates = tuple(rate for verdict in measured.verdicts.values() for rate in verdict.rates)
@@ -199,8 +206,7 @@ class Sampler:
         notes += not_run(sorted(missed), "An earlier check failed.")
         notes += [*_list_gaps(own, list(self._verdicts)), *own.judge.notes]
         if self._baseline is None and self._role != "source":
-            reason = "There is no source to compare the fault rates and known answers with. Pass --source."
-            notes.append(NotRun(check="rates", reason=reason))
+            notes.append(_NO_SOURCE)
         return Behaviour(self._verdicts, tuple(own.list_with_faults(exercises)), notes, own)
 
     def _list_errors(self) -> list[Finding]:

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -48,10 +49,9 @@ def compute_reference(store: Store, server: Server, text: Text) -> Reference:
 
 def measure_fidelity(store: Store, server: Server, reference: Reference) -> Fidelity:
     def run(job: Job) -> None:
-        stored = json.loads(reference.file.path.read_text())
+        chunks, expected = _read_reference(reference.file.path)
         with _open_client(job, server, _compute_needs(reference.text)) as client:
-            rows = list(_predict(job, client, stored["chunks"], reference.text.first_scored))
-        expected = [Prediction(*row) for row in stored["predictions"]]
+            rows = list(_predict(job, client, chunks, reference.text.first_scored))
         pairs = list(zip(expected, rows, strict=True))
         kld = np.array([top_k_divergence(p.top, q.top) for p, q in pairs])
         same_top = np.array([next(iter(p.top)) == next(iter(q.top)) for p, q in pairs])
@@ -94,6 +94,18 @@ def top_k_divergence(log_p: Mapping[str, float], log_q: Mapping[str, float]) -> 
         rest_p, rest_q = rest_p - p, rest_q - q
     rest_p, rest_q = max(rest_p, _LEAST_MASS), max(rest_q, _LEAST_MASS)
     return max(0.0, total + rest_p * math.log(rest_p / rest_q))
+
+
+def _read_reference(path: Path) -> tuple[list[list[int]], list[Prediction]]:
+    """Read the chunks and their predictions, from a server's reference or from the source's in transformers."""
+    if path.name == _REFERENCE:
+        stored = json.loads(path.read_text())
+        return stored["chunks"], [Prediction(*row) for row in stored["predictions"]]
+    with np.load(path) as arrays:
+        columns = (arrays["tokens"][:, :TOP].astype(str), arrays["log_p"][:, :TOP], arrays["log_likelihood"])
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        predictions = [Prediction(dict(zip(tokens, log_p, strict=True)), actual) for tokens, log_p, actual in rows]
+        return arrays["chunks"].tolist(), predictions
 
 
 def _compute_needs(text: Text) -> Needs:

@@ -125,6 +125,10 @@ def _measure_baseline(server: Server, context: StageContext) -> Served | Skipped
 def _measure_variant(server: Server, context: StageContext) -> Served | Skipped:
     baseline = context.baseline
     theirs = baseline.measurement_of(ServedFidelityStage) if baseline else None
+    if baseline and baseline.why_unserved:
+        return Skipped(baseline.why_unserved)
+    if baseline and baseline.server.engine != server.engine:
+        return _NO_LOGITS
     if not isinstance(theirs, Served):
         return theirs or _NO_LOGITS
     # To assign blame, the gate repeats this stage without the fidelity stage.

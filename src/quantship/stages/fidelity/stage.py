@@ -21,6 +21,7 @@ from quantship.stages.fidelity.limits import (
     look_up_limits,
     read_recipe_limits,
 )
+from quantship.stages.fidelity.source_reference import compute_source_reference, describe_source_reference
 
 _NOTABLE_CACHE_KLD = 0.005
 _BY_THE_TABLE = "The limits come from the table by bits per weight, which catches only a broken file."
@@ -48,6 +49,7 @@ class Score:
     cache: CacheScore | None = None
     output_damage: tuple[str | None, float] | None = None
     """The output tensor's type, and the KL divergence from quantizing only that tensor and the embedding."""
+    notes: tuple[Finding, ...] = ()
 
     @property
     def as_served(self) -> Fidelity:
@@ -83,9 +85,12 @@ class FidelityStage(Stage[Reference | Score]):
     name = "fidelity"
     checks = ("fidelity", "control", "ladder", "regression")
     depends_on_profile = False
+    needs_server = False
 
     def prepare(self, context: StageContext) -> Reference | Score | None:
         trial, server = context.trial, context.trial.server
+        if _needs_source_reference(server, context):
+            compute_source_reference(context)  # before the server takes the device; `measure` finds it stored
         if context.is_baseline:
             # If the source is run, SourceStage.prepare computes the reference.
             if context.text and isinstance(server, FileAccess) and _explain_no_source_run(context):
@@ -117,6 +122,8 @@ class FidelityStage(Stage[Reference | Score]):
         assert context.text
         if isinstance(server, FileAccess):
             return server.compute_reference(context.store, context.text)
+        if _needs_source_reference(server, context):
+            return compute_source_reference(context)
         return _explain_no_logits(server) or prompt_logprobs.compute_reference(context.store, server, context.text)
 
     def judge(
@@ -125,7 +132,7 @@ class FidelityStage(Stage[Reference | Score]):
         if isinstance(measured, Reference):
             return Judgement(details={"fidelity": measured.fidelity})
         control, limits = measured.control, measured.limits(settings)
-        notes: Notes = [*_judge_file(measured, settings), *_judge_cache(measured, settings)]
+        notes: Notes = [*measured.notes, *_judge_file(measured, settings), *_judge_cache(measured, settings)]
         details = {"fidelity": measured.as_served, "limits": limits}
         if measured.cache:
             details["file_fidelity"] = measured.fidelity
@@ -182,6 +189,7 @@ class SourceStage(Stage[SourceComparison]):
     name = "source"
     stops_on_failure = True
     depends_on_profile = False
+    needs_server = False
 
     def prepare(self, context: StageContext) -> SourceComparison | None:
         if context.is_baseline and not _explain_no_source_run(context):
@@ -193,7 +201,8 @@ class SourceStage(Stage[SourceComparison]):
         if context.is_baseline:
             return True
         baseline = context.baseline
-        return bool(context.report.fidelity and baseline and isinstance(baseline.server, FileAccess))
+        is_converted = baseline and isinstance(baseline.server, FileAccess) and not context.trial.source_text
+        return bool(context.report.fidelity and is_converted)
 
     def skipped_checks(self, context: StageContext) -> tuple[str, ...]:
         return ("source",) if context.is_baseline and context.report.passed else ()
@@ -224,6 +233,8 @@ def _explain_no_source_run(context: StageContext, has_logits: bool = True) -> st
     if not (context.origin and has_logits):
         return f"{server.title} gave no logits to compare with the source's."
     if not isinstance(server, FileAccess):
+        if context.trial.source_text:
+            return "The reference is the source itself, in transformers."
         return f"{server.title} serves the source itself, with no conversion in between."
     if not settings.transformers:
         return "gate.transformers is off in the recipe, so weights that the converter got wrong can go unnoticed."
@@ -238,10 +249,20 @@ def _compare_with_source(context: StageContext) -> SourceComparison:
     return server.compare_with_source(context.store, context.text, origin.checkpoint, origin.allow_code)
 
 
+def _needs_source_reference(server: Server, context: StageContext) -> bool:
+    is_scored_in_server = not isinstance(server, FileAccess) and not _explain_no_logits(server)
+    return bool(context.trial.source_text and context.origin and is_scored_in_server)
+
+
 def _score_variant(server: Server, context: StageContext) -> Score | NotRun:
     store, trial, baseline = context.store, context.trial, context.baseline
     if skipped := _explain_no_logits(server):
         return skipped
+    if _needs_source_reference(server, context):
+        if isinstance(reference := compute_source_reference(context), NotRun):
+            return reference
+        fidelity = prompt_logprobs.measure_fidelity(store, server, reference)
+        return Score(trial.variant, fidelity, trial.limit_bits or 16, notes=(describe_source_reference(server.title),))
     if not baseline:
         return NotRun(check="fidelity", reason="There is no source to compare the logits with. Pass --source.")
     # Logits from different engines are not comparable.

@@ -67,6 +67,7 @@ class FineTuneStage(Stage[Measured]):
     name = "fine-tune"
     stops_on_failure = True
     depends_on_profile = False
+    needs_server = False
 
     def applies(self, context: StageContext) -> bool:
         has_base = bool(context.origin and context.origin.base)
@@ -89,6 +90,8 @@ class FineTuneStage(Stage[Measured]):
             return Skipped("The base model is not known. Pass --base.")
         if not context.settings.fine_tune:
             return Skipped("gate.fine_tune is off in the recipe.")
+        if context.trial.why_unserved and not isinstance(server, PredictsTopTokens):
+            return Skipped(context.trial.why_unserved)
         if context.is_baseline:
             return _compare_with_base(server, context, context.origin, context.origin.base)
         return _score_variant(server, context)

@@ -45,6 +45,7 @@ class Model:
     def __init__(self, args: argparse.Namespace, context_tokens: int, batch_tokens: int) -> None:
         model_params = llama_cpp.llama_model_default_params()
         model_params.n_gpu_layers = args.n_gpu_layers
+        model_params.use_extra_bufts = os.environ.get("LLAMA_ARG_REPACK") != "0"  # as llama.cpp's tools read it
         if args.tensor_split:
             shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*map(float, args.tensor_split.split(",")))
             model_params.tensor_split = shares
