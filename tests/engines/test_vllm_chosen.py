@@ -1,6 +1,7 @@
 """The flags that quantship chooses, from `plan` through a start and a retry to the manifest, the card and `serve`."""
 
 import json
+import os
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,8 +9,10 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from quantship.api.formats import Context
 from quantship.api.serve import ServeQuestion
 from quantship.core.errors import ToolError
+from quantship.core.step import StoredFile
 from quantship.core.store import Store
 from quantship.engines.vllm.command import size_weights
 from quantship.engines.vllm.engine import VLLM
@@ -18,17 +21,24 @@ from quantship.engines.vllm.recipe_chosen import add_chosen_flags
 from quantship.engines.vllm.recipe_schema import VllmRecipe
 from quantship.engines.vllm.server import VllmServer
 from quantship.engines.vllm.toolchain import Vllm
+from quantship.formats.modelopt.estimate import size_checkpoint
+from quantship.formats.modelopt.export import Export
 from quantship.manifest.local import find_released
 from quantship.memory.machines import machine_for
+from quantship.pipeline.evaluate import Evaluation, Serving, gate_profiles
+from quantship.pipeline.plan import Engines
 from quantship.pipeline.serve import released_server
 from quantship.recipe.model import Recipe, VllmOrigin
 from quantship.recipe.profile import Chosen, Profile, profiles_for
-from quantship.serving.server import Needs
+from quantship.serving.server import Needs, Traits
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.source import resolve_source
+from quantship.source.tensors import read_entries, read_shapes
+from quantship.stages.trial import Lineup
 from tests.engines.profile.samples import FACTS
 from tests.engines.test_vllm_server import LAST_LINE, SCRIPTED, WORKER, measure
 from tests.engines.test_vllm_sizing import MAMBA, OOM
+from tests.memory.ultra import write_source
 from tests.pipeline.test_served import edited_run, release_with
 from tests.support.gpus import simulate_machine
 from tests.support.real_shapes import write_real_shape
@@ -148,3 +158,34 @@ def test_the_vllm_recipe_has_the_sizes_for_their_hardware_and_the_parsers_for_al
     variant = recipe["variants"]["default"]
     assert variant["tp"] == {"h100": 2}
     assert variant["hardware_overrides"] == {"h100": {"extra_args": list(SIZES), "extra_env": {"MAX_JOBS": "3"}}}
+
+
+def test_a_run_records_the_flags_of_the_last_start(hybrid, store):
+    server = hybrid(failure(MAMBA.replace("51", "20")), failure(OOM))
+    evaluation = Evaluation(Context(store, Recipe()), Engines("h100", ("vllm",), ()), ("BF16",))
+    serving = Serving("vllm", "0.35.0", Lineup("BF16", "h100", Recipe().serve.vllm, "first"), lambda *_: server)
+    (run,), _ = gate_profiles(evaluation, serving)
+    assert (run.profile.number_of("--max-num-seqs"), run.profile.as_written()) == (16, DEFAULT)
+    assert "ran out of memory" in run.error.cause
+
+
+def test_an_export_on_disk_gets_the_flags_that_were_planned_from_its_source(tmp_path):
+    source = resolve_source(str(write_real_shape(tmp_path, "llama-70b")), Recipe().source)
+    shapes, types = read_shapes(source), {}
+    for name, shape in dict(shapes).items():
+        if ".mlp." in name:
+            rows, columns = shape
+            shapes |= {name: (rows, columns // 2), f"{name}_scale": (rows, columns // 16), f"{name}_scale_2": ()}
+            types |= {name: "U8", f"{name}_scale": "F8_E4M3", f"{name}_scale_2": "F32"}
+    config = {**source.config, "quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+    folder = write_source(tmp_path / "export", config, shapes, types)
+    weights = folder / "model.safetensors"
+    end = max(entry["data_offsets"][1] for entry in json.loads(weights.read_bytes()[8:]).values())
+    os.truncate(weights, weights.stat().st_size + end)
+    files = {path.name: StoredFile(path, path.stat().st_size, "") for path in folder.iterdir()}
+    predicted = size_checkpoint("NVFP4", source, read_entries(source), Recipe().modelopt)
+    with simulate_machine("8xh100") as machine:
+        server = VllmServer(Vllm(VllmOrigin(), "0.35.0", "key"), Export("m", "NVFP4", folder, files), Recipe(), DEFAULT)
+        question = ServeQuestion(predicted, Traits(131072, False, False), DEFAULT, Recipe(), machine, None)
+        assert server.served_profile.args == VLLM.plan_server(question).args
+    assert server.served_profile.parallel_sizes() == (2, 1, 1)
