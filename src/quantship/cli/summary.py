@@ -32,6 +32,7 @@ from quantship.release.card.table import (
     find_shared_lengths,
     label_reference,
     make_metrics_table,
+    mark_speed,
 )
 from quantship.release.result import PublishResult, Release
 
@@ -192,7 +193,7 @@ def _format_figures(manifest: Manifest, run: RunEntry | None) -> list[str | Text
     return [
         *quality,
         f"{speed.prefill_tokens_per_s:,.0f}{busy_mark(speed)}" if speed else NOT_RUN,
-        f"{speed.decode_tokens_per_s:,.1f}{busy_mark(speed)}" if speed else _ABSENT,
+        f"{speed.decode_tokens_per_s:,.1f}{mark_speed(speed)}" if speed else _ABSENT,
     ]
 
 

@@ -76,7 +76,7 @@ def test_the_figures_of_the_gpus_are_shown(release_with):
     shown = release_with(add_figures)
     for text in ("33.5 tokens/s per GPU, 62% of the memory-bandwidth limit", ">41%<", ">4 (3)<", "with 64 streams"):
         assert text in shown.report
-    assert "except 64 streams" in shown.tag
+    assert " on 2 GPUs" in shown.card and "except 64 streams" in shown.tag
     assert shown.metrics["speed/bandwidth_share", 0] == 0.62
     assert shown.metrics["speed/by_streams/output_tokens_per_s_per_gpu", 4] == 100
     assert ("speed/decode_ratio_to_baseline", 0) not in shown.metrics  # the baseline ran on other GPUs

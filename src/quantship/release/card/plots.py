@@ -87,7 +87,7 @@ def _list_bars(manifest: Manifest) -> tuple[_Bar, ...]:
             label,
             (speed.decode_tokens_per_s, speed.decode_spread),
             (speed.prefill_tokens_per_s, speed.prefill_spread),
-            table.busy_mark(speed),
+            table.mark_speed(speed),
         )
         for entry in table.sort_variants(manifest)
         for label, runs in columns.items()
@@ -165,7 +165,7 @@ def _draw_speed(figure: "Figure", bars: tuple[_Bar, ...], lengths: str | None) -
         axes.grid(axis="x")
         axes.set_title(f"{phase.capitalize()}, tokens/s", loc="left")
     caption = [f"One stream, {lengths}." if lengths else "One stream."]
-    if any(bar.mark for bar in bars):
+    if any(table.BUSY in bar.mark for bar in bars):
         caption.append(f"{table.BUSY} {table.BUSY_NOTE}")
     figure.suptitle("\n".join(caption), fontsize="small", color=_GREY)
     columns = 3 if max(map(len, places)) < 30 else 1

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from quantship.api.findings import Metric
 from quantship.api.manifest import Manifest, RunEntry, TextEntry, VariantEntry
-from quantship.api.speed import Latency, Speed, SpeedUp, SweepPoint
+from quantship.api.speed import Speed, SpeedUp, SweepPoint
 from quantship.core.files import sha256_json
 from quantship.core.machine import Machine
 from quantship.core.units import format_bytes
@@ -40,15 +40,6 @@ _PROXY = "†"
 Rows = list[list[str]]
 SpeedColumns = dict[str, dict[str, RunEntry]]
 """The timed runs, by their column's label and then by variant. A column's runs had the same setup."""
-_SWEEP_HEADINGS = [
-    "Streams",
-    "Tokens in",
-    "Prefill tok/s",
-    "Decode tok/s",
-    "All output tok/s",
-    "First token ms p50 / p99",
-    "Next token ms p50 / p99",
-]
 
 
 @dataclass(frozen=True)
@@ -95,6 +86,11 @@ def describe_lengths(speed: Speed) -> str:
 
 def busy_mark(figure: Speed | SweepPoint | SpeedUp) -> str:
     return BUSY if figure.other_load else ""
+
+
+def mark_speed(speed: Speed) -> str:
+    """Return what must follow a speed that stands beside other variants' speeds, which may be from fewer GPUs."""
+    return busy_mark(speed) + (f" on {speed.gpu_count} GPUs" if speed.gpu_count > 1 else "")
 
 
 def describe_reference(manifest: Manifest, run: RunEntry | None = None) -> str:
@@ -291,7 +287,7 @@ def _format_speed(entry: VariantEntry, run: RunEntry) -> str:
     if not (speed := run.speed):
         return NOT_RUN
     mark = _PROXY if is_proxy_run(entry, run) else ""
-    return f"{speed.decode_tokens_per_s:,.1f} ({speed.prefill_tokens_per_s:,.0f}){mark}{busy_mark(speed)}"
+    return f"{speed.decode_tokens_per_s:,.1f} ({speed.prefill_tokens_per_s:,.0f}){mark}{mark_speed(speed)}"
 
 
 def _list_footnotes(
@@ -329,57 +325,3 @@ def _list_footnotes(
                 f"scored it against {describe_reference(manifest, run)}, on its own evaluation text ({evaluation})."
             )
     return list(dict.fromkeys(notes))
-
-
-def make_sweep_table(speed: Speed) -> Rows:
-    points = dict.fromkeys((*speed.by_prompt_length, *speed.sweep))
-    if points:
-        return [_SWEEP_HEADINGS, *map(_make_sweep_row, points)]
-    latencies = [
-        _format_latency(each) + busy_mark(speed) for each in (speed.time_to_first_token, speed.time_between_tokens)
-    ]
-    return [_SWEEP_HEADINGS[-2:], latencies] if speed.time_to_first_token else []
-
-
-def make_speculation_table(speed: Speed) -> Rows:
-    rows = [
-        [
-            each.mode,
-            each.workload,
-            ABSENT if each.acceptance_rate is None else f"{each.acceptance_rate:.0%}",
-            f"{each.decode_tokens_per_s:,.1f}{busy_mark(each)}",
-            f"{each.plain_decode_tokens_per_s:,.1f}{busy_mark(each)}",
-            f"{each.speed_up:.2f} ± {each.speed_up_error:.2f}{busy_mark(each)}",
-        ]
-        for each in speed.speculation
-    ]
-    return (
-        [["Speculation", "Prompts", "Accepted", "Decode tok/s", "Without speculation", "Speed-up"], *rows]
-        if rows
-        else []
-    )
-
-
-def describe_gpus(speed: Speed) -> str:
-    if not (gpus := speed.gpus):
-        return ""
-    share = "" if gpus.offloaded_share is None else f", with {gpus.offloaded_share:.0%} of the layers' weights"
-    memory = format_bytes(gpus.peak_memory_bytes) if gpus.peak_memory_bytes else "not reported by this GPU"
-    return f"{gpus.count} GPU{'' if gpus.count == 1 else 's'}{share}. Peak memory: {memory}."
-
-
-def _make_sweep_row(point: SweepPoint) -> list[str]:
-    error = "" if point.output_error is None else f" ± {point.output_error:,.1f}"
-    figures = [
-        f"{point.prefill_tokens_per_s:,.0f}" if point.prefill_tokens_per_s else ABSENT,
-        f"{point.decode_tokens_per_s:,.1f}",
-        f"{point.output_tokens_per_s:,.1f}{error}",
-        _format_latency(point.time_to_first_token),
-        _format_latency(point.time_between_tokens),
-    ]
-    prompt = f"{point.prompt_tokens:,}" if point.prompt_tokens else ABSENT
-    return [str(point.streams), prompt, *(figure + busy_mark(point) for figure in figures)]
-
-
-def _format_latency(latency: Latency | None) -> str:
-    return f"{latency.p50_ms:,.1f} / {latency.p99_ms:,.1f}" if latency else ABSENT
