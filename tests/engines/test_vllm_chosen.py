@@ -134,7 +134,8 @@ def test_the_control_without_flags_keeps_the_sizes_and_loses_the_parsers(hybrid)
 def test_the_card_and_serve_use_the_flags_that_passed_on_the_same_gpus(release_factory, monkeypatch):
     vllm = Vllm(VllmOrigin(), "0.35.0", "key")
     monkeypatch.setattr("quantship.engines.vllm.engine.ensure_vllm", lambda *_: vllm)
-    path = release_with(release_factory, "NVFP4", engine="vllm", profile=PASSED, machine=machine_for("2xh100"))
+    run = {"engine": "vllm", "target": "h100", "profile": PASSED, "machine": machine_for("2xh100")}
+    path = release_with(release_factory, "NVFP4", **run)
     assert f"vllm serve . {' '.join((*SIZES, *PARSERS))}" in (path / "README.md").read_text()
 
     def serve(gpus):
