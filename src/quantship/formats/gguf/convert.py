@@ -27,6 +27,7 @@ from quantship.source.card import SourceCard
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.gguf_header import KEY_COUNT_OFFSET, key_spans, read_header
 from quantship.source.privacy import is_local_path
+from quantship.source.safetensors_file import read_tensors, write_tensors
 from quantship.source.saved_config import MTP_KEYS, has_mtp_head, spell_as_published
 from quantship.source.saved_tokenizer import GIVE_THE_BASE
 from quantship.source.staging import StagedView, stage_checkpoint
@@ -88,13 +89,32 @@ def _convert(store: Store, llama: LlamaCpp, checkpoint: Checkpoint, recipe: Reci
     def run(job: Job) -> None:
         with stage_checkpoint(checkpoint, job.folder, recipe.source.allow_code) as view:
             if suffixes := mask_suffixes(checkpoint.source):
-                llama.run_script(job, "formats/gguf/scripts/drop_tensors.py", [view.folder, *suffixes])
+                drop_tensors(view.folder, suffixes)
             run_converter(job, llama, view, name, card=checkpoint.source.card, projector=projector)
 
     inputs = {"source": checkpoint.digest, **converter_inputs(llama, checkpoint.name, recipe.source.allow_code)}
     inputs["licence and languages"] = header_fields(checkpoint.source.card)
     step = Step("convert", checkpoint.name, "projector" if projector else BASELINE, inputs, lock_cores)
     return store.run(step, run).files[name]
+
+
+def drop_tensors(folder: Path, suffixes: tuple[str, ...]) -> None:
+    """Replace a staged folder's links to weights by files without the tensors whose names have these endings."""
+
+    def keep(tensors: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in tensors.items() if not name.endswith(suffixes)}
+
+    # Remove each link first, or the write would follow it and change the source.
+    for path in sorted(folder.iterdir()):
+        if path.name.endswith(".index.json"):
+            index = json.loads(path.read_bytes())
+            path.unlink()
+            path.write_text(json.dumps(index | {"weight_map": keep(index["weight_map"])}))
+        elif path.suffix == ".safetensors":
+            tensors = read_tensors([path.resolve()])
+            if len(kept := keep(tensors)) < len(tensors):
+                path.unlink()
+                write_tensors(path, kept)
 
 
 def converter_inputs(llama: LlamaCpp, model: str, allow_code: bool) -> dict[str, object]:
