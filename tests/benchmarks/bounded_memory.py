@@ -6,6 +6,7 @@ Prints each step's time, and its peak anonymous memory summed over all processes
 The cap is RLIMIT_DATA, which every process inherits. It counts all private writable mappings, touched or not, so it is
 stricter than a machine of that size about a file that is mapped copy-on-write. It leaves out read-only mappings, whose
 pages the kernel can drop. llama-server starts without it. The exit status is 1 if any peak exceeds the cap.
+ggml reserves 0.7 GB that it hardly touches for the graph of a 10 GB checkpoint, which therefore needs --cap-gb 2.
 """
 
 import argparse

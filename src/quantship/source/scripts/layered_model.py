@@ -83,6 +83,8 @@ class LayeredModel:
         self._loaded: Any = None
         self._edit: Callable[[list[Any]], None] = lambda _: None
         self.device = self._choose_device()
+        # One for all: small allocations that stay would split the freed blocks, which could then not be reused.
+        self._nothing = torch.empty(0, device=self.device)
         with allocating_weights():
             for tensor in (*model.parameters(), *model.buffers()):
                 tensor.data = self._widen(tensor.data)
@@ -191,7 +193,7 @@ class LayeredModel:
 
     def _unload(self) -> None:
         for weight in self._matrices.get(self._loaded, ()):
-            weight.data = torch.empty(0, device=self.device)
+            weight.data = self._nothing
         self._loaded = None
 
     def _choose_device(self) -> Any:
