@@ -7,7 +7,9 @@ import gguf
 import numpy as np
 import pytest
 
+from quantship.core.errors import UnsupportedError
 from quantship.core.step import StoredFile
+from quantship.engines.llama_cpp.engine import LLAMA_CPP
 from quantship.engines.llama_cpp.server import LlamaServer
 from quantship.formats.gguf.artifact import GgufArtifact
 from quantship.formats.gguf.toolchain import LlamaCpp
@@ -15,7 +17,7 @@ from quantship.recipe.model import LlamaCppSettings
 from quantship.recipe.profile import Profile
 from quantship.serving.launch import private_address
 from quantship.serving.server import Needs
-from tests.support.gpus import GIB, gpu, simulate_gpus
+from tests.support.gpus import GIB, gpu, simulate_gpus, simulate_machine
 
 H100, NEEDS = "NVIDIA H100 PCIe", Needs(1024)
 
@@ -110,3 +112,27 @@ def test_the_gpu_with_most_free_memory_is_chosen_and_a_crowded_gpu_is_detected(l
     server = launch(gpu(H100, 24, used_gib=18), gpu(H100, 24))
     assert (server.visible, server.is_crowded) == ("GPU-1", False)
     assert (launch(gpu(H100, 24, used_gib=18)).is_crowded, launch(gpu(H100, 6)).is_crowded) == (True, False)
+
+
+def make_server(model, machine, folder, args=""):
+    llama = LlamaCpp(LlamaCppSettings(), SimpleNamespace(engine_digest=""), None, None, folder, "cuda", machine)
+    return LlamaServer(llama, model, Profile(args=args.split()))
+
+
+@pytest.mark.parametrize("spec", ["8xh100", "dgx-spark", "3x6GiB", "4GiB,8GiB", "6GiB"])
+@pytest.mark.parametrize("args", ["", "-ctk q8_0 -c 8192", "--cpu-moe", "-ngl 0"])
+def test_an_idle_machine_starts_the_command_that_was_planned_for_it(model, tmp_path, spec, args):
+    with simulate_machine(spec, used_gib=0.45, host_used_gib=5) as machine:  # the driver's and the system's own
+        server, needs = make_server(model, machine, tmp_path, args), Needs(2048, slots=4)
+        with server.step("load", {}, needs).device(), server.launch(private_address(), tmp_path, needs) as made:
+            env = {name: value.replace("GPU-", "") for name, value in made.env.items()}
+    planned = LLAMA_CPP.plan_server(server._ask(needs))
+    assert (tuple(made.command[3:-6]), env) == (planned.args, planned.env)
+
+
+def test_a_model_beyond_unified_memory_is_not_served_and_its_tools_run_on_the_cpu(model, tmp_path):
+    with simulate_machine("dgx-spark", host_used_gib=112) as machine:
+        server = make_server(model, machine, tmp_path)
+        assert server.placer(NEEDS).env()["CUDA_VISIBLE_DEVICES"] == ""
+        with pytest.raises(UnsupportedError, match="Stop the other programs"):
+            server.launch(private_address(), tmp_path, NEEDS).__enter__()
