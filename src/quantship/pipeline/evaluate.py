@@ -40,6 +40,7 @@ from quantship.stages.gate import Gate
 from quantship.stages.measuring import compute_needs
 from quantship.stages.speed.benchmark import Benchmark, InvalidBenchmarkError
 from quantship.stages.speed.limits import check_minimum_speed, check_slowdown
+from quantship.stages.speed.needs import choose_settings
 from quantship.stages.trial import Lineup, Scope
 
 Baselines = Mapping[str, Mapping[tuple[str, ...], Baseline]]
@@ -263,12 +264,10 @@ def count_parallel_variants(evaluation: Evaluation, format: Format) -> int:
 def benchmark_run(evaluation: Evaluation, run: Run, trial: Trial) -> Run:
     """Time a run that has passed. After a crash, the run keeps the figures that were finished."""
     context = evaluation.context
-    settings = context.recipe.benchmark.for_release(context.recipe.gate.depth, is_on_cpu=run.target == CPU)
-    if trial.plain:
-        settings = settings.only_as_asked()
-    if not trial.server.variant == run.variant in evaluation.released:
-        settings = settings.without_a_sweep()
-    benchmark = Benchmark(context.store, trial.server, settings)
+    is_swept = trial.server.variant == run.variant in evaluation.released
+    settings = choose_settings(trial, context.recipe, is_swept=is_swept)
+    gate_needs = compute_needs(trial.server, context.recipe.gate)
+    benchmark = Benchmark(context.store, trial.server, settings, gate_needs=gate_needs)
     if trial.server.traits().retrieval:
         return time_retrieval(run, trial.server, benchmark, context.recipe)
     try:
