@@ -46,15 +46,12 @@ def set_up(plan: Plan, store: Store, *, builds: bool = True) -> Setup:
     if isinstance(recipe.gate.previous, Path):
         for manifest in find_manifests(recipe.gate.previous):
             store.pins.add(manifest.resolve().parent.parent)
+    estimate = estimate_release(plan, builds=builds)
+    plan = estimate.plan
     for warning in plan.warnings():
         progress.note(warning)
-    try:
-        estimate = estimate_release(plan)
-        require_disk(store.home, plan, estimate)
-        progress.expect(list_stages(estimate.seconds, store.home, plan.source.name))
-    except QuantshipError:
-        if recipe.resources.check_disk:
-            raise
+    require_disk(store.home, plan, estimate)
+    progress.expect(list_stages(estimate.seconds, store.home, plan.source.name))
     # The texts and the drafts come first: a mistake in them should not wait for a compile.
     documents = gather_documents(store, recipe, FORMATS)
     drafts = {name: check_weight_files(resolve_source(name, recipe.source)) for name in sorted(plan.draft_names())}

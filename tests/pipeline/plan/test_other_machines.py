@@ -7,6 +7,11 @@ import yaml
 
 from quantship.core.errors import UnsupportedError
 from quantship.engines.vllm.engine import VllmEngine
+from quantship.formats.gguf.format import GGUF
+from quantship.memory.machines import machine_for
+from quantship.pipeline import build
+from quantship.pipeline.estimate.sizes import estimate_release
+from quantship.pipeline.plan import read_request
 from tests.support.fake_release import run_cli
 from tests.support.gpus import simulate_machine
 from tests.support.real_shapes import write_real_shape
@@ -115,3 +120,34 @@ def test_llama_cpp_serves_the_baseline_where_vllm_cannot(plan, vllm_refuses):
     vllm_refuses("BF16")
     result = plan("llama-8b", "--gpus", "h100", "--quant", "NVFP4", "--json")
     assert served(result) == [("BF16", "llama.cpp"), ("NVFP4", "vllm"), ("NVFP4", "llama.cpp")]
+
+
+def make_plan_for(spec, folder, *quants):
+    return read_request(str(folder), "default", quants, None, None, False).on_another_machine(machine_for(spec))
+
+
+def test_a_model_that_only_vllm_loads_is_planned_without_llama_cpp(tmp_path, store, monkeypatch):
+    def refuse(*_):
+        raise UnsupportedError("No converter.", "Write one.")
+
+    monkeypatch.setattr(GGUF, "predict_sizes", refuse)
+    folder = write_real_shape(tmp_path, "llama-70b")
+    result = estimate_release(make_plan_for("h100", folder, "NVFP4"), dry_run_in=store)
+    assert [(each.variant, each.engine) for each in result.servers] == [("NVFP4", "vllm")]
+    for spec, variant in (("h100", "Q4_K_M"), ("4090", "NVFP4")):
+        with pytest.raises(UnsupportedError, match="No converter"):
+            estimate_release(make_plan_for(spec, folder, variant), dry_run_in=store)
+
+
+def test_a_release_does_without_what_its_plan_left_out(tmp_path, store, monkeypatch):
+    monkeypatch.setattr(build, "require_disk", lambda *_: None)
+    monkeypatch.setattr(build, "require_matching_tensors", lambda *_: None)
+    monkeypatch.setattr(GGUF, "prepare", lambda *_: {})
+    plan = make_plan_for("4090", write_real_shape(tmp_path, "llama-70b"), "NVFP4")
+    assert (plan.engines.used, build.set_up(plan, store).plan.engines.used) == (("llama.cpp", "vllm"), ("llama.cpp",))
+
+
+def test_a_worker_that_is_handed_its_files_skips_no_variant(tmp_path):
+    plan = make_plan_for("dgx-spark", write_real_shape(tmp_path, "llama-3.1-nemotron-ultra-253b"), "Q2_K", "Q5_K_M")
+    kept = estimate_release(plan, builds=False).plan
+    assert (kept.variants.names, "cannot serve Q5_K_M" in kept.notes[-1]) == (("Q2_K", "Q5_K_M"), True)

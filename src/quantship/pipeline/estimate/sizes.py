@@ -26,12 +26,13 @@ from quantship.pipeline.estimate.hours import estimate_seconds_by_stage
 from quantship.pipeline.estimate.obstacles import avoid_obstacles, select_started
 from quantship.pipeline.estimate.servers import PlannedServer, ServerPlanner
 from quantship.pipeline.plan import Plan
+from quantship.pipeline.unserved import converts_only_for_proxies
 from quantship.recipe.model import SourceSettings
 from quantship.recipe.variants import BASELINE
-from quantship.registry import BASELINE_FORMAT, format_of
+from quantship.registry import BASELINE_FORMAT, engine_named, format_of
 from quantship.source.quantized import dequantize_entries
 from quantship.source.source import Source, resolve_source
-from quantship.source.tensors import Shapes, guess_shapes_from_file_size, read_entries, shapes_of
+from quantship.source.tensors import Entries, Shapes, guess_shapes_from_file_size, read_entries, shapes_of
 
 _LEAST_TIMED_SHARE = 0.05
 
@@ -87,11 +88,11 @@ def estimate_release(
     typical = BASELINE_FORMAT.estimate(BASELINE_FORMAT.typical_variant, source, shapes, recipe)
     assert typical
     drafts, exact = dict[str, Source | None](), dict[str, FileSize]()
+    unconvertible = None
     while True:
         names = plan.variants.names
-        if dry_run_in and entries and plan.engines.need_conversion and not exact:
-            dry_run = dict.fromkeys([BASELINE, recipe.gate.reference, *plan.variants.of(BASELINE_FORMAT)])
-            exact = BASELINE_FORMAT.predict_sizes(list(dry_run), source, entries, context)
+        if dry_run_in and entries and plan.engines.need_conversion and not (exact or unconvertible):
+            exact, unconvertible = _dry_run(plan, entries, context)
         for name in sorted(plan.draft_names() - drafts.keys()):
             drafts[name] = next(_resolve_models([name], "draft model", recipe.source), None)
         found = {name: draft for name, draft in drafts.items() if draft and name in plan.draft_names()}
@@ -100,9 +101,16 @@ def estimate_release(
         file_bytes = {file: size.size_bytes for file, size in assumed.items()}
         forecast = Forecast(source, recipe, plan.machine, names, shapes, file_bytes, plan.engines.need_conversion)
         servers = ServerPlanner(plan, forecast, assumed, found, context).list_servers()
+        if unconvertible:
+            servers = [each for each in servers if not engine_named(each.engine).loads(BASELINE_FORMAT)]
         if not (adapted := avoid_obstacles(plan, servers, may_skip=builds)):
             break
         plan = adapted
+    if unconvertible:
+        if not converts_only_for_proxies(plan.engines, names):
+            raise unconvertible
+        note = f"{unconvertible.cause} The variants will be compared with the source in transformers only."
+        plan = replace(plan, notes=(*plan.notes, note))
     servers, warnings = select_started(plan, servers)
     plan = replace(plan, notes=(*plan.notes, *warnings))
     if exact and not plan.elsewhere:
@@ -134,6 +142,15 @@ def estimate_release(
         plan=plan,
         servers=tuple(servers),
     )
+
+
+def _dry_run(plan: Plan, entries: Entries, context: Context) -> tuple[dict[str, FileSize], UnsupportedError | None]:
+    """Return the exact sizes of the baseline's format, or else why the source cannot be converted to it."""
+    files = dict.fromkeys([BASELINE, plan.recipe.gate.reference, *plan.variants.of(BASELINE_FORMAT)])
+    try:
+        return BASELINE_FORMAT.predict_sizes(list(files), plan.source, entries, context), None
+    except UnsupportedError as error:
+        return {}, error
 
 
 def _find_obstacle(variant: str, shapes: Shapes, plan: Plan) -> UnsupportedError | None:
