@@ -96,9 +96,7 @@ class PlanOptions(NamedTuple):
     depth: Depth = None
     low_disk: LowDisk = False
     gpus: Gpus = None
-    estimate: Annotated[
-        bool, typer.Option("--estimate", help="Estimate without running llama.cpp, which may need compiling first.")
-    ] = False
+    estimate: Annotated[bool, typer.Option("--estimate", help="Skip llama.cpp's dry run and its compile.")] = False
     as_json: AsJson = False
 
 
