@@ -1,5 +1,5 @@
 # For poolside/Laguna-S-2.1: 118B parameters in 256 experts, of which 8B are active. The source is about 235 GB.
-# Give it a long text with `--calibration`: the built-in one, of about 25,000 tokens, is unlikely to reach every expert.
+# Where the GPUs cannot hold it, give it a long text with `--calibration`: it then writes little text of its own.
 #
 # Not run at full size, nor on any of its targets. It passes `quantship lint` on the locked vLLM.
 version: 1

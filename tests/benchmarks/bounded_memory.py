@@ -213,6 +213,16 @@ def run_steps(folder, variant, home):
     return scores
 
 
+def run_build(folder, variant, home):
+    """Build and audit a variant that needs no baseline, and repack it."""
+    context = Context(Store(home), recipe := Recipe.model_validate({"variants": [variant]}))
+    context = replace(context, checkpoint=build.load_checkpoint(context, resolve_source(str(folder), recipe.source)))
+    documents = gather_documents(context.store, recipe, FORMATS)
+    context = replace(context, corpus=shorten(GGUF.render_corpus(context, documents)))
+    format_of(variant).make_proxy(require_built(build.build_variant(context, variant)), context)
+    return {}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -221,7 +231,9 @@ if __name__ == "__main__":
     parser.add_argument("--experts", type=int, default=0, help="The experts in each layer of a new checkpoint.")
     parser.add_argument("--cap-gb", type=float, default=0.9, help="0 for no cap.")
     parser.add_argument("--home", type=Path, help="Keeps the steps, so that a second run resumes.")
+    parser.add_argument("--build-only", action="store_true", help="For NVFP4 or FP8: leave out scoring and serving.")
     args = parser.parse_args()
+    run = run_build if args.build_only else run_steps
     if not (args.folder / "config.json").exists():
         write_checkpoint(args.folder, args.gb * 1e9, args.experts)
     if args.variant:
@@ -229,6 +241,6 @@ if __name__ == "__main__":
             cap_memory(int(args.cap_gb * 1e9))
         print("| Step | Peak anonymous memory, MB | Seconds |\n|---|---|---|")
         with tempfile.TemporaryDirectory() as empty, progress.reporting_to(reporter := PeakReporter()):
-            for name, fidelity in run_steps(args.folder.resolve(), args.variant, args.home or Path(empty)).items():
+            for name, fidelity in run(args.folder.resolve(), args.variant, args.home or Path(empty)).items():
                 print(f"KLD of {name}: {fidelity.kld:.3g} at {fidelity.positions} positions")
         raise SystemExit(int(0 < args.cap_gb * 1e9 < max(reporter.peaks.values(), default=0)))

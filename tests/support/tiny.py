@@ -33,3 +33,8 @@ def tiny_checkpoints(folder: Path, modelopt) -> dict[str, Path]:
     """`deci` runs in ModelOpt only with source.allow_code, as the real one does."""
     _run_writer("write.py", folder, modelopt)
     return {name: folder / f"tiny-{name}" for name in (*NAMES, "deep-laguna", "neox", "talking")}
+
+
+def many_experts_checkpoint(folder: Path, modelopt) -> Path:
+    _run_writer("write_many_experts.py", folder, modelopt)
+    return folder / "many-experts"

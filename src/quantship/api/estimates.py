@@ -16,7 +16,7 @@ from quantship.core.machine import Machine, known_targets, target_of
 from quantship.memory.layout import Layout
 from quantship.recipe.model import Recipe
 from quantship.serving.server import Traits, read_source_template
-from quantship.source.source import Source, experts_per_layer
+from quantship.source.source import Source, experts_per_layer, experts_per_token
 from quantship.source.tensors import Shapes, select_language_model
 
 _TOOL_START_SECONDS = 7  # a Python tool that imports torch
@@ -35,7 +35,6 @@ _MIN_PREFILL_SECONDS = 0.00002
 _MIN_DECODE_SECONDS = 0.002
 
 _EXPERT = re.compile(r"\.experts\.|_exps\.")
-_ACTIVE_EXPERTS_KEYS = ("num_experts_per_tok", "experts_per_token", "moe_topk", "moe_top_k", "top_k_experts")
 
 
 class FileSize(NamedTuple):
@@ -113,7 +112,7 @@ class Forecast:
     def active_parameters(self) -> int:
         """The number of parameters that one token uses, which is less than all in a mixture of experts."""
         config, share = self.source.text_config, 1.0
-        active = next((count for key in _ACTIVE_EXPERTS_KEYS if isinstance(count := config.get(key), int)), 0)
+        active = experts_per_token(config)
         if active and (experts := experts_per_layer(config)):
             share = min(1, active / experts)
         shapes = select_language_model(self.shapes).items()

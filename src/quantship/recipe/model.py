@@ -71,7 +71,7 @@ class ModelOptSettings(Frozen):
     max_calibration_tokens: Annotated[int, Field(ge=1024)] = 262_144
     """The most tokens for calibration, which continues past calibration.tokens while an MoE expert has seen none."""
     allow_unreached_experts: bool = False
-    """If true, MoE experts that saw no calibration token give a warning instead of a rejection."""
+    """If true, a layer of MoE experts that saw no calibration token at all gives a warning instead of a rejection."""
     packages: NamesOrPaths = ()
     """pip requirements that override the pinned versions, for a model that needs other ones."""
 

@@ -47,6 +47,7 @@ _MAX_CONFIG_BYTES = 16 << 20
 _SOURCE_FORMS = "Give a checkpoint's folder, a BF16 GGUF, or a Hub repo as owner/name."
 _GIVE_FULL_CHECKPOINT = "Give a full checkpoint, as transformers' save_pretrained writes it."
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_ACTIVE_EXPERT_COUNTS = ("num_experts_per_tok", "experts_per_token", "moe_topk", "moe_top_k", "top_k_experts")
 _MAMBA_KEYS = ("ssm_state_size", "mamba_d_state", "mamba_num_heads", "mamba_n_heads")
 
 
@@ -389,6 +390,10 @@ def experts_per_layer(text_config: Mapping[str, Any]) -> int:
     values = (text_config.get(key) for key in _EXPERT_COUNTS)
     counts = (count for value in values for count in (value if isinstance(value, list) else [value]))
     return max((count for count in counts if isinstance(count, int)), default=0)
+
+
+def experts_per_token(text_config: Mapping[str, Any]) -> int:
+    return next((count for key in _ACTIVE_EXPERT_COUNTS if isinstance(count := text_config.get(key), int)), 0)
 
 
 def has_mamba(text_config: Mapping[str, Any]) -> bool:

@@ -190,22 +190,22 @@ def test_the_rules_for_scales_need_no_source(findings_after):
     assert findings_after("w4a4", multiply(f"{Q}.weight_scale_2", 2), has_source=False).keys() == {"fused_scales"}
 
 
-def test_experts_that_calibration_missed_are_rejected_unless_the_recipe_allows_them(exports, store, modelopt):
-    export, checkpoint = exports("capped").export, exports("capped").checkpoint
-    (finding,) = audit(store, modelopt, export, checkpoint)
-    assert (finding.check, finding.severity) == ("experts", "error")
-    assert "1,536 calibration tokens" in finding.message
+def test_experts_that_calibration_missed_pass_with_a_warning(exports, store, modelopt):
+    (finding,) = audit(store, modelopt, exports("capped").export, exports("capped").checkpoint)
+    assert (finding.check, finding.severity) == ("experts", "warning")
+    assert "of 16 experts saw none of 1,536 calibration tokens" in finding.message
     assert "modelopt.max_calibration_tokens" in finding.message
+
+
+def test_a_layer_that_saw_no_token_is_rejected_unless_the_recipe_allows_it(exports, store, modelopt):
+    export = exports("capped").export
+    calibration = export.calibration.model_copy(update={"uncalibrated_experts": export.calibration.unreached_experts})
     lenient = replace(modelopt, settings=ModelOptSettings(allow_unreached_experts=True))
-    assert [finding.severity for finding in audit(store, lenient, export, checkpoint)] == ["warning"]
+    for toolchain, severity in ((modelopt, "error"), (lenient, "warning")):
+        (finding,) = audit(store, toolchain, replace(export, calibration=calibration), None)
+        assert (finding.check, finding.severity) == ("experts", severity)
+        assert "no calibration token reached their layer" in finding.message
     assert [run.reused for run in store.runs] == [False, True]
-
-
-def test_a_text_that_ran_out_is_not_blamed_on_the_token_limit(store, modelopt, tiny):
-    export = make_export("capped", modelopt, tiny, settings={}).export
-    (finding,) = audit(store, modelopt, export, None)
-    assert "The calibration text ran out" in finding.message
-    assert "max_calibration_tokens" not in finding.message
 
 
 def test_a_source_with_stacked_experts_is_compared_expert_by_expert(exports, store, modelopt, tmp_path):

@@ -51,13 +51,16 @@ def faults(checkpoint, export):
 
 
 @pytest.mark.parametrize("extra_files", [[], ["mtp.safetensors"]])
-@pytest.mark.parametrize(("source_has_index", "raw_has_index"), [(True, True), (True, False), (False, True)])
-def test_an_engine_finds_an_mtp_file_as_in_the_source(assembled, extra_files, source_has_index, raw_has_index):
-    shapes = {EMBEDDING: [4, 4]}
+@pytest.mark.parametrize(("source_has_index", "shard_bytes"), [(True, 1), (True, 1000), (False, 1)])
+def test_an_engine_finds_an_mtp_file_as_in_the_source(
+    assembled, monkeypatch, extra_files, source_has_index, shard_bytes
+):
+    monkeypatch.setattr("quantship.formats.modelopt.assemble.SHARD_BYTES", shard_bytes)
+    shapes = {EMBEDDING: [4, 4], HEAD: [4, 4]}
     source = weights(shapes, source_has_index) | {
         "mtp.safetensors": safetensors({MTP: [4], EMBEDDING: shapes[EMBEDDING]})
     }
-    checkpoint, export = assembled(source, weights(shapes, raw_has_index), extra_files=extra_files)
+    checkpoint, export = assembled(source, weights(shapes, False), extra_files=extra_files)
     assert MTP in read_headers(export).tensors
     assert faults(checkpoint, export) == []
     assert (MTP in json.loads((export.folder / INDEX).read_text())["weight_map"]) is not source_has_index
@@ -74,10 +77,29 @@ def test_the_conversion_to_gguf_does_not_see_an_mtp_file(store, tmp_path, monkey
     assert convert.convert(store, llama, checkpoint, Recipe()).path.read_text().split() == sorted(checkpoint_files())
 
 
-def test_a_shard_missing_from_the_index_is_an_error(assembled):
-    files = weights({EMBEDDING: [4, 4]}, True)
-    _, export = assembled(files, files | {"model-00002-of-00002.safetensors": safetensors({MTP: [4]})})
-    (export.folder / INDEX).write_bytes(files[INDEX])
+@pytest.fixture
+def in_three_shards(assembled, monkeypatch):
+    monkeypatch.setattr("quantship.formats.modelopt.assemble.SHARD_BYTES", 64)
+    shapes = {f"model.layers.{number}.norm.weight": [16] for number in (10, 9, 2, 1, 0)}
+    parts = {f"part-{number}.safetensors": safetensors({name: [16]}) for number, name in enumerate(shapes)}
+    return assembled(weights(shapes, False), parts)
+
+
+def test_the_layers_files_become_shards_in_the_order_of_the_layers(in_three_shards, tmp_path):
+    checkpoint, export = in_three_shards
+    places = {int(name.split(".")[2]): tensor.path.name for name, tensor in read_headers(export).tensors.items()}
+    assert places == {
+        n: f"model-0000{shard}-of-00003.safetensors" for n, shard in {0: 1, 1: 1, 2: 2, 9: 2, 10: 3}.items()
+    }
+    assert faults(checkpoint, export) == []
+    assert not list((tmp_path / "raw").glob("*.safetensors"))
+
+
+def test_a_shard_missing_from_the_index_is_an_error(in_three_shards):
+    _, export = in_three_shards
+    index = json.loads((export.folder / INDEX).read_text())
+    del index["weight_map"]["model.layers.10.norm.weight"]
+    (export.folder / INDEX).write_text(json.dumps(index))
     with pytest.raises(BadArtifactError, match="does not list"):
         read_headers(export)
 

@@ -159,20 +159,10 @@ def test_awq_clip_is_refused_for_routed_experts():
     assert chosen(MOE, method="awq-clip", layers="all", exclude="experts")[1] == (MLP | MAMBA | ATTENTION) - EXPERTS
 
 
-def test_many_experts_with_the_built_in_text_get_a_warning():
-    source = source_with({"num_experts": 256})
-    (note,) = list_warnings("NVFP4", source, Recipe(), CPU)
-    assert "--calibration" in note
-    assert list_warnings("NVFP4", source, Recipe(calibration={"dataset": "org/text"}), CPU) == []
-    assert list_warnings("NVFP4", source, Recipe(modelopt={"scheme": "W4A16"}), CPU) == []
-    assert list_warnings("NVFP4", source_with(MOE), Recipe(), CPU) == []
-
-
-@pytest.mark.parametrize(("gpu_bytes", "notes"), [(None, 1), (8 << 30, 1), (80 << 30, 0)])
-def test_weights_larger_than_all_memory_get_a_warning(gpu_bytes, notes):
-    source = replace(source_with({}), files={"model.safetensors": 60 * 10**9})
-    machine = CPU.model_copy(update={"gpus": (Gpu(name="any", memory_bytes=gpu_bytes),)})
-    assert ["60.0 GB of weights" in note for note in list_warnings("FP8", source, Recipe(), machine)] == [True] * notes
+@pytest.mark.parametrize(("layers", "notes"), [(4, 1), (60, 0)])
+def test_only_a_layer_too_large_for_memory_gets_a_warning(layers, notes):
+    source = replace(source_with({"num_hidden_layers": layers}), files={"model.safetensors": 60 * 10**9})
+    assert ["15.0 GB of weights" in note for note in list_warnings("FP8", source, Recipe(), CPU)] == [True] * notes
 
 
 def test_plain_rounding_picks_the_nearest_value_of_each_format():

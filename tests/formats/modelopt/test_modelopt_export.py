@@ -115,6 +115,7 @@ def test_calibration_stops_at_the_token_limit_and_counts_unreached_experts(expor
     facts = describe_calibration(exports("capped").export)
     assert facts["tokens"] == 3 * 512
     assert 0 < facts["experts_reached"] < facts["experts"] == 16
+    assert facts["forced_experts"] >= 16 - facts["experts_reached"]
 
 
 @pytest.fixture(scope="module")

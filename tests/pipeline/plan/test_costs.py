@@ -65,7 +65,9 @@ def test_a_base_adds_its_download_its_conversion_and_its_passes(estimate, hub, t
 def test_without_reflinks_the_release_folders_count_too(estimate):
     cloned, copied = (estimate("BF16", "Q4_K_M", "NVFP4", reflinks=reflinks) for reflinks in (True, False))
     released = sum(variant.size_bytes for variant in copied.variants)
-    assert copied.disk_bytes - cloned.disk_bytes == pytest.approx(released, rel=0.001)
+    # The repack's temporary file is gone by then.
+    temporary_bytes = estimate("NVFP4_GGUF").variants[0].size_bytes
+    assert copied.disk_bytes - cloned.disk_bytes == pytest.approx(released - temporary_bytes, rel=0.001)
     assert cloned.low_disk_bytes < copied.low_disk_bytes <= cloned.low_disk_bytes + copied.baseline_bytes
     assert estimate("Q4_K_M", reflinks=False).low_disk_bytes == estimate("Q4_K_M").low_disk_bytes
 
@@ -92,9 +94,10 @@ def test_split_parts_and_a_q8_0_reference_add_to_the_disk(estimate):
 
 def test_an_export_and_its_repack_are_made_once_for_both_variants(estimate):
     one, both = estimate("NVFP4"), estimate("NVFP4", "NVFP4_GGUF")
-    assert one.disk_bytes > one.baseline_bytes + sum(variant.size_bytes for variant in both.variants)
-    control_bytes = both.variants[1].size_bytes
-    assert both.disk_bytes == pytest.approx(one.disk_bytes + control_bytes, abs=1e6) == both.low_disk_bytes
+    # First the repack's temporary file takes this room, and then its control.
+    passing_bytes = both.variants[1].size_bytes
+    assert one.disk_bytes > one.baseline_bytes + sum(variant.size_bytes for variant in both.variants) + passing_bytes
+    assert both.disk_bytes == pytest.approx(one.disk_bytes, abs=1e6) == both.low_disk_bytes
     assert both.hours_by_stage["modelopt"] == one.hours_by_stage["modelopt"]
 
 

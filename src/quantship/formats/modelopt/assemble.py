@@ -14,23 +14,25 @@ from quantship.core.text_files import parse_json_object, read_text
 from quantship.formats.modelopt.experts import arrange_experts, match_blocks, unstack_source
 from quantship.formats.modelopt.export import CONFIG, QUANT_CONFIG, is_quantized
 from quantship.formats.modelopt.layers import get_vllm_name, unit_of
-from quantship.formats.tensor_names import experts_of, is_linear
+from quantship.formats.tensor_names import is_linear
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.files import INDEX, match_names
 from quantship.source.privacy import without_private_values, without_training_paths
 from quantship.source.safetensors_file import Tensor, read_tensors, write_tensors
 
 _FILE_MODE = 0o644
+SHARD_BYTES = 5_000_000_000
+"""Keeps a release's files below the Hub's limit for plain downloads."""
 
 
 def assemble(checkpoint: Checkpoint, raw: Path, folder: Path) -> None:
-    """Build the export in `folder`. Files are moved out of `raw`, which holds ModelOpt's output."""
+    """Build the export in `folder`. The files in `raw`, ModelOpt's output, are deleted as they are used up."""
     folder.mkdir()
     carried = list_copied_files(checkpoint)
-    shards = sorted(path for path in raw.glob("*.safetensors") if path.name not in carried)
+    parts = sorted(path for path in raw.glob("*.safetensors") if path.name not in carried)
     source = read_tensors(map(checkpoint.path, checkpoint.source.weights))
-    blocks = match_blocks(read_tensors(shards), source)
-    _move_shards(shards, folder, source, blocks)
+    blocks = match_blocks(exported := read_tensors(parts), source)
+    shards = _write_shards(_restore_unquantized(arrange_experts(exported, source, blocks), source), folder, parts)
     (raw / QUANT_CONFIG).rename(folder / QUANT_CONFIG)
     for name in carried:
         (folder / name).parent.mkdir(exist_ok=True)
@@ -41,11 +43,11 @@ def assemble(checkpoint: Checkpoint, raw: Path, folder: Path) -> None:
     # Engines load the files in the index, or all files if there is none. Write the index so that extra weight files,
     # such as mtp.safetensors, are loaded exactly when they are in the source.
     side_files, had_index = list_side_files(checkpoint), INDEX in checkpoint.sha256
-    if (raw / INDEX).exists() or (side_files and had_index):
-        write_index(folder, [shard.name for shard in shards], [] if had_index else side_files)
+    if len(shards) > 1 or (side_files and had_index):
+        write_index(folder, shards, [] if had_index else side_files)
     config = _read_json(checkpoint.path(CONFIG))
     config["quantization_config"] = _read_json(raw / CONFIG)["quantization_config"]
-    tensors = read_tensors(folder / shard.name for shard in shards)
+    tensors = read_tensors(folder / shard for shard in shards)
     if missed := _list_missed_exclusions(tensors, checkpoint.source.text_config, blocks.values()):
         declaration = _read_json(folder / QUANT_CONFIG)
         declaration["quantization"]["exclude_modules"] += missed
@@ -77,27 +79,33 @@ def strip_private_values(checkpoint: Checkpoint, name: str) -> bytes | None:
     return f"{json.dumps(cleaned, indent=2)}\n".encode()
 
 
-def _move_shards(shards: list[Path], folder: Path, source: Mapping[str, Tensor], blocks: Mapping[str, str]) -> None:
-    """Move the shards into the export, with their experts in vLLM's layout.
-
-    Unquantized tensors are restored from the source: transformers casts F32 router biases to BF16, which is too coarse.
-    """
-    exported = read_tensors(shards)
-    tensors = arrange_experts(exported, source, blocks)
-    originals = _rename_as_exported(source, tensors)
-    homes = {blocks.get(unit, unit): tensor.path for name, tensor in exported.items() if (unit := experts_of(name))}
-    contents: dict[Path, dict[str, Tensor]] = {shard: {} for shard in shards}
+def _restore_unquantized(tensors: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Take unquantized tensors from the source: transformers casts F32 router biases to BF16, which is too coarse."""
+    originals, restored = _rename_as_exported(source, tensors), dict(tensors)
     for name, tensor in tensors.items():
-        original = tensor if is_quantized(name, tensor) else originals.get(name, tensor)
-        is_changed = original != tensor and original.shape == tensor.shape and not original.equals(tensor)
-        home = tensor.path if tensor.path in contents else homes[experts_of(name) or ""]
-        contents[home][name] = original if is_changed else tensor
-    for shard, wanted in contents.items():
-        if wanted == read_tensors([shard]):
-            shard.rename(folder / shard.name)
-        else:
-            write_tensors(folder / shard.name, wanted)
-            shard.unlink()
+        if not is_quantized(name, tensor) and name in originals and originals[name].shape == tensor.shape:
+            restored[name] = originals[name]
+    return restored
+
+
+def _write_shards(tensors: Mapping[str, Tensor], folder: Path, parts: Collection[Path]) -> list[str]:
+    """Write the tensors in the order of their layers, and delete each of `parts` once no later shard needs it."""
+    groups, size_bytes = [dict[str, Tensor]()], 0
+    for name in sorted(tensors, key=lambda name: re.sub(r"\d+", lambda match: match[0].zfill(8), name)):
+        size_bytes += tensors[name].size_bytes
+        if size_bytes > SHARD_BYTES and groups[-1]:
+            groups.append({})
+            size_bytes = tensors[name].size_bytes
+        groups[-1][name] = tensors[name]
+    last_use = {tensor.path: number for number, group in enumerate(groups) for tensor in group.values()}
+    names = [f"model-{number + 1:05}-of-{len(groups):05}.safetensors" for number in range(len(groups))]
+    names = names if len(groups) > 1 else ["model.safetensors"]
+    for number, (name, group) in enumerate(zip(names, groups, strict=True)):
+        write_tensors(folder / name, group)
+        for part in parts:
+            if last_use.get(part, 0) == number:
+                part.unlink()
+    return names
 
 
 def _list_missed_exclusions(

@@ -6,8 +6,11 @@ The repack lets llama.cpp run the quantized weights on a machine without a GPU.
 import json
 import math
 import re
+import tempfile
 from collections import defaultdict
-from functools import partial
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -18,9 +21,9 @@ from quantship.core.files import sha256_json
 from quantship.core.locks import lock_all_devices, lock_cores
 from quantship.core.machine import free_memory_bytes, this_machine
 from quantship.core.process import Job
-from quantship.core.step import Step
+from quantship.core.step import Step, StoredFile
 from quantship.core.store import Store
-from quantship.corpus.text import Corpus
+from quantship.corpus.text import Corpus, Text, explain_template_timeout
 from quantship.formats.gguf.artifact import GgufArtifact
 from quantship.formats.gguf.convert import converter_inputs, run_converter
 from quantship.formats.gguf.toolchain import LlamaCpp
@@ -28,10 +31,18 @@ from quantship.formats.gguf.tune.layout import solve_in_subprocess
 from quantship.formats.gguf.tune.sensitivity import estimate_sensitivity
 from quantship.formats.gguf.tune.tuner import Tuner
 from quantship.formats.modelopt.assemble import assemble
+from quantship.formats.modelopt.calibration_text import (
+    USABLE_SHARE,
+    count_cache_bytes,
+    list_prompts,
+    may_extend,
+    plan_writing,
+)
 from quantship.formats.modelopt.export import Calibration, Export, Headers, get_unpacked_shape, read_headers
 from quantship.formats.modelopt.layers import choose_layers, count_kept_bits, get_fusion_group, unit_of
 from quantship.formats.modelopt.shared_mlp import split_fused_mlps
 from quantship.formats.modelopt.toolchain import ModelOpt
+from quantship.formats.tensor_names import experts_of
 from quantship.recipe.model import Recipe
 from quantship.recipe.variants import FP8, NVFP4
 from quantship.source.checkpoint import Checkpoint
@@ -50,6 +61,8 @@ _GGML_BLOCK_WEIGHTS = 64
 _UNORDERED_ATTENTION = ("DeciLMForCausalLM",)
 _CONVERTER_REFUSALS = ("ValueError: Can not map tensor", "NotImplementedError")
 _USE_VLLM = "On a machine with a GPU, vLLM can test and serve the checkpoint without converting it to a GGUF."
+# glibc keeps the trimmings of torch's aligned blocks in these caches, where they stop freed blocks from being reused.
+_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 _KEPT = "kept.txt"
 _EXCLUDE = "List the layers to leave unquantized in the recipe's modelopt.exclude."
 
@@ -67,28 +80,24 @@ def quantize(
         "kv_cache": settings.kv_cache,
         "allow_code": recipe.source.allow_code,
     }
-    text, text_inputs, text_has_ended = None, None, False
+    text, chunks = None, None
+    text_inputs: object = None
     # Weight-only max scaling needs no forward pass.
     if (choices["scheme"], choices["method"], choices["kv_cache"]) != ("W4A16", "max", "none"):
-        assert corpus.calibration
-        usual, extended = corpus.calibration, corpus.extended_calibration or corpus.calibration
-        most_chunks = max(usual.chunks, extended.chunks)
-        text = {
-            "path": str(extended.file.path),
-            "chunk_tokens": usual.chunk_tokens,
-            "least_chunks": usual.chunks,
-            "most_chunks": most_chunks,
-        }
-        text_has_ended = most_chunks < settings.max_calibration_tokens // usual.chunk_tokens
-        text_inputs = [usual.inputs, extended.inputs]
+        usual = corpus.calibration
+        assert usual
+        if any(map(experts_of, layers.units)) and may_extend(
+            variant, source, recipe, usual.chunks * usual.chunk_tokens
+        ):
+            extended = extend_text(store, modelopt, checkpoint, corpus, recipe)
+            chunks, text_inputs = str(extended.path), extended.sha256
+        else:
+            text, text_inputs = _describe_text(usual), usual.inputs
 
     def run(job: Job) -> None:
-        with stage_checkpoint(checkpoint, job.folder, recipe.source.allow_code) as view:
-            raw, request = view.folder.parent.with_name("raw"), view.folder.parent.with_name("request.json")
-            fields = {**choices, "units": sorted(layers.units), "text": text}
-            # Read the free memory only now, after the previous holder of the device lock has released it.
-            request.write_text(json.dumps({**fields, "memory": free_memory_bytes()}))
-            _run_modelopt(job, modelopt, [view.folder, request, raw], view.env)
+        with tempfile.TemporaryDirectory(dir=job.folder) as scratch:
+            fields = {**choices, "units": sorted(layers.units), "text": text, "chunks": chunks}
+            _run_modelopt(job, modelopt, "modelopt_quantize.py", checkpoint, fields, raw := Path(scratch, "raw"))
             assemble(checkpoint, raw, job.folder / _EXPORT)
 
     inputs = {
@@ -97,29 +106,72 @@ def quantize(
         "layers": sha256_json(sorted(layers.units)),
         "calibration text": text_inputs,
         "Python packages": modelopt.packages_key,
-        "method": 8,
+        "method": 9,
     }
-    device = partial(lock_all_devices, bool(this_machine().gpus))
-    output = store.run(Step("quantize", checkpoint.name, variant, inputs, device), run)
+    output = store.run(Step("quantize", checkpoint.name, variant, inputs, _lock_devices), run)
     files = {name.removeprefix(f"{_EXPORT}/"): file for name, file in output.files.items() if name != _CALIBRATION}
     calibration = Calibration.model_validate_json(output.files[_CALIBRATION].path.read_bytes())
-    # Set this after the step: raising the token limit past the text's end changes it, but not the step's cache key.
-    calibration = calibration.model_copy(update={"text_ends_before_cap": text_has_ended})
     if this_machine().gpus and calibration.device == "cpu":
-        progress.note(f"{variant} was calibrated on the CPU: ModelOpt's torch found no GPU. Check the driver.")
+        progress.note(
+            f"{variant} was calibrated on the CPU: ModelOpt's torch found no GPU with room for one layer. "
+            "Check the driver and the free GPU memory."
+        )
     return Export(checkpoint.name, variant, output.folder / _EXPORT, files, calibration)
+
+
+def extend_text(store: Store, modelopt: ModelOpt, checkpoint: Checkpoint, corpus: Corpus, recipe: Recipe) -> StoredFile:
+    """Extend the calibration text until it reaches every expert. NVFP4 and FP8 share the file of token ids."""
+    usual = corpus.calibration
+    assert usual
+    longest = corpus.extended_calibration or usual
+    writing = plan_writing(checkpoint.source, recipe, this_machine())
+    plan = {"new_tokens": writing.new_tokens, "most_chunks": writing.most_tokens // usual.chunk_tokens}
+    prompts, allow_code = list_prompts(writing), recipe.source.allow_code
+
+    def run(job: Job) -> None:
+        text = _describe_text(longest) | {"least_chunks": usual.chunks}
+        fields: dict[str, object] = {"text": text, "writing": plan, "prompts": prompts, "allow_code": allow_code}
+        fields |= {"usable_share": USABLE_SHARE, "cache_bytes": count_cache_bytes(checkpoint.source)}
+        _run_modelopt(job, modelopt, "extend_text.py", checkpoint, fields)
+
+    inputs = {
+        "source": checkpoint.digest,
+        "allow_code": allow_code,
+        "calibration text": [usual.inputs, longest.inputs],
+        "text that the model writes": [plan, sha256_json(prompts)],
+        "Python packages": modelopt.packages_key,
+        "method": 1,
+    }
+    return store.run(Step("calibration", checkpoint.name, "text", inputs, _lock_devices), run).files["chunks.json"]
+
+
+def _describe_text(text: Text) -> dict[str, object]:
+    return {"path": str(text.file.path), "chunk_tokens": text.chunk_tokens, "most_chunks": text.chunks}
+
+
+def _lock_devices() -> AbstractContextManager[object]:
+    return lock_all_devices(bool(this_machine().gpus))
 
 
 def describe_calibration(export: Export) -> dict[str, JsonValue]:
     calibration = export.calibration
     assert calibration
-    facts = calibration.model_dump(mode="json", exclude={"unreached_experts", "text_ends_before_cap"})
+    facts = calibration.model_dump(mode="json", exclude={"unreached_experts", "uncalibrated_experts", "ending"})
     return facts | {"experts_reached": calibration.experts - len(calibration.unreached_experts)}
 
 
-def _run_modelopt(job: Job, modelopt: ModelOpt, arguments: list[Path], env: dict[str, str]) -> None:
+def _run_modelopt(
+    job: Job, modelopt: ModelOpt, script: str, checkpoint: Checkpoint, fields: Mapping[str, object], *outputs: Path
+) -> None:
     try:
-        modelopt.run_script(job, "formats/modelopt/scripts/modelopt_quantize.py", arguments, env)
+        with stage_checkpoint(checkpoint, job.folder, bool(fields["allow_code"])) as view:
+            request = view.folder.parent.with_name("request.json")
+            # Read the free memory only now, after the previous holder of the device lock has released it.
+            request.write_text(json.dumps({**fields, "memory": free_memory_bytes()}))
+            with explain_template_timeout(checkpoint.name):
+                modelopt.run_script(
+                    job, f"formats/modelopt/scripts/{script}", [view.folder, request, *outputs], view.env | _MALLOC
+                )
     except ToolError as error:
         if (job.folder / _REFUSAL).is_file():
             raise UnsupportedError(*json.loads((job.folder / _REFUSAL).read_bytes())) from error
@@ -140,8 +192,11 @@ def repack(store: Store, llama: LlamaCpp, export: Export, allow_code: bool) -> G
     def run(job: Job) -> None:
         with stage_files(export.model, export.folder.joinpath, export.files, job.folder, allow_code) as view:
             split_fused_mlps(view.folder, headers)
+            # The converter would otherwise keep all NVFP4 tensors in memory until it writes the file.
+            options = [] if export.variant == FP8 else ["--use-temp-file"]
+            on_disk = replace(view, env=view.env | {"TMPDIR": str(view.folder.parent)})
             try:
-                run_converter(job, llama, view, name)
+                run_converter(job, llama, on_disk, name, options=options)
             except (ToolError, UnsupportedError) as error:
                 # The advice for a source that does not convert is of no use for an export.
                 failure = error if isinstance(error, ToolError) else error.__cause__

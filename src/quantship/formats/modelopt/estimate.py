@@ -17,6 +17,8 @@ from quantship.formats.gguf.estimate import (
     estimate_metadata_bytes,
     estimate_split_bytes,
 )
+from quantship.formats.modelopt import calibration_text
+from quantship.formats.modelopt.assemble import SHARD_BYTES
 from quantship.formats.modelopt.export import SCALES
 from quantship.formats.modelopt.layers import choose_layers, count_kept_bits
 from quantship.formats.modelopt.shared_mlp import has_fused_mlps
@@ -26,14 +28,16 @@ from quantship.recipe.model import ModelOptSettings, Recipe
 from quantship.recipe.variants import BASELINE, CHECKPOINT_VARIANTS, FP8, FP8_GGUF, NVFP4
 from quantship.source.quantized import dequantize_entries, detect_scheme
 from quantship.source.safetensors_file import BLOCK_WEIGHTS, NVFP4_BITS
-from quantship.source.source import Source, has_mamba, is_moe
+from quantship.source.source import Source
 from quantship.source.tensors import Entries, Entry, Shapes, select_language_model, shapes_of
 
 _EXPORT_WEIGHTS_PER_S = 15e6  # ModelOpt's packing, and the audit
 _EXPORT_GPU_SPEED_UP = 10
 _CALIBRATION_SLOWDOWN = 1.3  # torch's prefill, relative to llama.cpp's
+_READ_BYTES_PER_S = 1e9  # a layer's way from the disk to the device
+_SAMPLING_STEP_SECONDS = 0.1  # transformers' overhead
+_BUILT_IN_TOKENS = 25_000
 _CONTROL_TOKENS = 1024
-_SHARD_BYTES = 5_000_000_000
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 _MTP = re.compile(r"(^|\.)(mtp|nextn)")
 
@@ -60,21 +64,53 @@ def estimate_cost(file: str, forecast: Forecast) -> Cost:
     if file not in CHECKPOINT_VARIANTS:
         control, split_bytes = estimate_control_cost(file, forecast), estimate_split_bytes(file, forecast)
         seconds_by_stage = {"convert": estimate_conversion_seconds(forecast), **control.seconds}
-        copy_bytes = forecast.sizes[file] if has_fused_mlps(forecast.source.text_config) else 0
+        # The converter writes NVFP4 to a temporary file first.
+        copy_bytes = forecast.sizes[file] * ((file != FP8_GGUF) + has_fused_mlps(forecast.source.text_config))
         return Cost(
             seconds_by_stage, peak_bytes=max(control.peak_bytes, copy_bytes) + split_bytes, kept_bytes=split_bytes
         )
-    calibration_seconds = forecast.recipe.calibration.tokens * forecast.estimate_speed(BASELINE).prefill_seconds
+    calibration_seconds = forecast.recipe.calibration.tokens * _estimate_token_seconds(forecast)
     export_seconds = forecast.parameters / (_EXPORT_WEIGHTS_PER_S * forecast.cpu.pace)
     if forecast.machine.gpus:
         export_seconds /= _EXPORT_GPU_SPEED_UP
-    seconds = forecast.tool_start_seconds + _CALIBRATION_SLOWDOWN * calibration_seconds + export_seconds
-    # ModelOpt's output files are moved, which needs no extra disk. But a shard with F32 router or Mamba tensors is
-    # rewritten, so it briefly exists twice.
-    config, rewritten_bytes = forecast.source.text_config, 0
-    if is_moe(config) or has_mamba(config):
-        rewritten_bytes = min(forecast.sizes[file], _SHARD_BYTES)
-    return Cost({"modelopt": seconds, "gate": _estimate_emulation_seconds(file, forecast)}, peak_bytes=rewritten_bytes)
+    seconds = forecast.tool_start_seconds + calibration_seconds + export_seconds
+    seconds += calibration_text.count_loaded_bytes(forecast.source) / _READ_BYTES_PER_S
+    seconds += _estimate_extension_seconds(file, forecast)
+    # The packed layers are copied into shards, and deleted after each shard.
+    copy_bytes = min(forecast.sizes[file], SHARD_BYTES)
+    return Cost({"modelopt": seconds, "gate": _estimate_emulation_seconds(file, forecast)}, peak_bytes=copy_bytes)
+
+
+def _estimate_token_seconds(forecast: Forecast) -> float:
+    """Estimate the time of one calibration token. Every layer runs on the GPU, even if the model does not fit."""
+    fitting = replace(forecast, sizes={BASELINE: 1})
+    return _CALIBRATION_SLOWDOWN * fitting.estimate_speed(BASELINE).prefill_seconds
+
+
+def _estimate_extension_seconds(variant: str, forecast: Forecast) -> float:
+    """Estimate the work on a longer calibration text, for a model that needs all the text that it may write."""
+    source, recipe, usual = forecast.source, forecast.recipe, forecast.recipe.calibration.tokens
+    extending = [name for name in CHECKPOINT_VARIANTS if calibration_text.may_extend(name, source, recipe, usual)]
+    if variant not in extending:
+        return 0
+    writing, speed = calibration_text.plan_writing(source, recipe, forecast.machine), forecast.estimate_speed(BASELINE)
+    given = writing.most_tokens if recipe.calibration.file or recipe.calibration.dataset else _BUILT_IN_TOKENS
+    tokens = max(usual, min(writing.most_tokens, given + writing.tokens))
+    seconds = (tokens - usual) * _estimate_token_seconds(forecast)
+    # The variants share the text, so the first of them counts its making.
+    if variant != next(name for name in extending if name in forecast.sizes):
+        return seconds
+    written = max(0, tokens - given)
+    batches = math.ceil(written * writing.batches / max(1, writing.tokens))
+    # A batch uses nearly all experts, so each step of sampling reads the whole model.
+    step_seconds = speed.decode_seconds * forecast.parameters / forecast.active_parameters + _SAMPLING_STEP_SECONDS
+    if forecast.machine.gpus or forecast.sizes[BASELINE] > forecast.machine.memory_bytes:
+        streamed_bytes = calibration_text.count_streamed_bytes(source, forecast.machine)
+        step_seconds = streamed_bytes / _READ_BYTES_PER_S or step_seconds
+    passes = 1 + math.ceil(math.log2(min(given, tokens) / usual + 1)) + batches
+    seconds += forecast.tool_start_seconds + (tokens + written) * _estimate_token_seconds(forecast)
+    seconds += passes * calibration_text.count_loaded_bytes(source) / _READ_BYTES_PER_S
+    return seconds + batches * writing.new_tokens * step_seconds
 
 
 def estimate_shared_cost(variants: Sequence[str], forecast: Forecast) -> Cost:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from quantship.api.artifact import Artifact
 from quantship.core.errors import BadArtifactError, InputError
@@ -47,8 +47,14 @@ class Calibration(Frozen):
     experts: int
     """The number of experts with quantized inputs, over all layers. Only these need calibration text."""
     unreached_experts: tuple[str, ...]
-    text_ends_before_cap: bool = False
-    """Whether the text ran out first, so that raising modelopt.max_calibration_tokens would reach no more experts."""
+    uncalibrated_experts: tuple[str, ...] = ()
+    """The unreached experts of layers that saw no token at all, which leaves nothing to take their scales from."""
+    forced_experts: int = 0
+    """The experts that saw too few tokens, and were calibrated by running a sample of their layer's through them."""
+    generated_tokens: int = 0
+    """The part of `tokens` that the model wrote itself."""
+    ending: Literal["usual", "complete", "limit", "no gain", "size", "failure"] = "usual"
+    """Why the text was not extended further. `usual` if it needed no extension."""
 
 
 @dataclass(frozen=True)

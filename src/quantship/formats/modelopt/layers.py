@@ -14,6 +14,7 @@ from quantship.core.errors import InputError, UnsupportedError, did_you_mean
 from quantship.core.files import CONFIGS
 from quantship.core.machine import LOCKED_PLATFORMS, Machine
 from quantship.core.text_files import read_text
+from quantship.formats.modelopt.calibration_text import count_loaded_bytes, may_extend, plan_writing
 from quantship.formats.modelopt.experts import is_stack, is_transposed
 from quantship.formats.modelopt.export import QUANT_CONFIG
 from quantship.formats.tensor_names import experts_of, is_linear, is_output, is_tower
@@ -21,7 +22,7 @@ from quantship.recipe.model import ModelOptSettings, Preset, Recipe
 from quantship.recipe.variants import CHECKPOINT_VARIANTS, FP8
 from quantship.source.quantized import detect_scheme
 from quantship.source.safetensors_file import BLOCK_WEIGHTS
-from quantship.source.source import Source, experts_per_layer, has_mamba, is_moe
+from quantship.source.source import Source, has_mamba, is_moe
 from quantship.source.tensors import Shapes, source_bits
 
 # These model types store weights as (inputs, outputs), so quantization blocks would run along the wrong axis.
@@ -32,7 +33,7 @@ _NOT_IN_VLLM = {
     "dbrx": "it no longer supports DBRX",
     "jetmoe": "it has no implementation of JetMoE",
 }
-_MANY_EXPERTS = 128
+_LAYER_COPIES = 2  # transformers reads a layer's experts, and then stacks them
 # Zamba2 runs one block at several depths. ModelOpt calibrates a copy for each depth, where vLLM has one set of scales,
 # and vLLM's loader does not map the input scales of the block's adapters.
 _SHARED_BLOCK = ".shared_transformer."
@@ -75,25 +76,24 @@ def find_obstacle(variant: str, source: Source, recipe: Recipe, machine: Machine
 def list_warnings(variant: str, source: Source, recipe: Recipe, machine: Machine) -> list[str]:
     """List the warnings to show before the download."""
     notes = []
-    experts = experts_per_layer(source.text_config)
-    quantizes_inputs = variant == FP8 or recipe.modelopt.scheme == "W4A4"
-    if experts >= _MANY_EXPERTS and quantizes_inputs and not (recipe.calibration.file or recipe.calibration.dataset):
-        notes.append(
-            f"{source.name} has {experts:,} experts per layer, and the built-in calibration text (about 25,000 tokens) "
-            "may not reach them all, which the audit requires. Pass a longer text with --calibration."
-        )
     for architecture in map(str, source.config.get("architectures") or ()):
         if variant in CHECKPOINT_VARIANTS and (version := removed_from_vllm().get(architecture)):
             notes.append(f"Only vLLM {version} or older can load the {variant} export: it has dropped {architecture}.")
-    # ModelOpt loads an FP8 source in BF16.
-    weight_bytes = source.weight_bytes * (2 if detect_scheme(source) else 1)
-    # An integrated GPU shares the main memory, and adds none.
-    memory_bytes = machine.memory_bytes + sum(gpu.memory_bytes or 0 for gpu in machine.gpus)
-    if weight_bytes > memory_bytes:
+    kind = variant.removesuffix("_GGUF")
+    if (
+        may_extend(kind, source, recipe, recipe.calibration.tokens)
+        and not plan_writing(source, recipe, machine).batches
+    ):
         notes.append(
-            f"{source.name} has {weight_bytes / 1e9:,.1f} GB of weights, but this machine has only "
-            f"{memory_bytes / 1e9:,.1f} GB of {'GPU and main ' if machine.gpus else ''}memory. "
-            "ModelOpt is likely to run out of memory: use a larger machine."
+            f"{source.name} is too large to write calibration text of its own on this machine. Unreached experts "
+            "are calibrated on other experts' tokens: a long text with --calibration leaves fewer of them."
+        )
+    layers = source.text_config.get("num_hidden_layers")
+    layer_bytes = count_loaded_bytes(source) / layers if isinstance(layers, int) and layers > 0 else 0
+    if _LAYER_COPIES * layer_bytes > machine.memory_bytes:
+        notes.append(
+            f"A layer of {source.name} has about {layer_bytes / 1e9:,.1f} GB of weights, and this machine has only "
+            f"{machine.memory_bytes / 1e9:,.1f} GB of main memory. ModelOpt is likely to run out: use a larger machine."
         )
     return notes
 

@@ -27,6 +27,16 @@ _RESULT = "findings.json"
 
 _NEED_A_SOURCE = ("weights", "hyperparameters", "tokenizer", "special_tokens", "chat_template")
 
+_MORE_TEXT = "pass a longer, more varied text with --calibration."
+_ENDINGS = {
+    "usual": "To route tokens to them, raise calibration.tokens and modelopt.max_calibration_tokens in the recipe.",
+    "complete": "The router chose them only by a narrow margin.",
+    "limit": f"Calibration hit its token limit: raise modelopt.max_calibration_tokens in the recipe, and {_MORE_TEXT}",
+    "no gain": "The last batch of the model's own text reached no new expert, so the model may never use these.",
+    "size": f"The model is too large to write more text on this machine: to reach them, {_MORE_TEXT}",
+    "failure": f"transformers cannot sample text from this model: to reach them, {_MORE_TEXT}",
+}
+
 
 def audit(store: Store, modelopt: ModelOpt, export: Export, checkpoint: Checkpoint | None) -> list[Finding]:
     """Audit an export that quantship made. Without a checkpoint, only the rules that need no source apply."""
@@ -115,21 +125,18 @@ def _check_file_modes(export: Export) -> Iterator[Fault]:
 def _check_unreached_experts(export: Export, are_allowed: bool) -> Iterator[Fault]:
     if not (calibration := export.calibration):
         return
-    problem = f"Experts that none of {calibration.tokens:,} calibration tokens reached"
-    if calibration.text_ends_before_cap:
-        advice = "The calibration text ran out: pass a longer, more varied one with --calibration"
-    else:
-        advice = (
-            "Calibration hit its token limit: raise modelopt.max_calibration_tokens in the recipe, use more varied text"
-        )
-    next_step = (
-        f"{advice}, or set modelopt.scheme to W4A16. "
-        "For experts that the model never uses, set modelopt.allow_unreached_experts."
-    )
-    if are_allowed:
-        next_step = "These experts use the input scale of the layer's other experts."
-    for expert in calibration.unreached_experts:
+    for expert in calibration.uncalibrated_experts:
+        problem = "Experts whose input scale is arbitrary, because no calibration token reached their layer"
+        next_step = "Add the layer to modelopt.exclude, or set modelopt.allow_unreached_experts if it is never used."
         yield Fault("experts", problem, expert, next_step, "warning" if are_allowed else "error")
+    uncalibrated = set(calibration.uncalibrated_experts)
+    forced = [expert for expert in calibration.unreached_experts if expert not in uncalibrated]
+    problem = (
+        f"{len(forced):,} of {calibration.experts:,} experts saw none of {calibration.tokens:,} calibration tokens"
+    )
+    remedy = "A sample of their layer's tokens was run through them, so the input scales cover them."
+    for expert in forced:
+        yield Fault("experts", problem, expert, f"{remedy} {_ENDINGS[calibration.ending]}", "warning")
 
 
 def _group_faults(faults: Iterable[Fault]) -> list[Finding]:

@@ -1,24 +1,30 @@
-"""Usage: modelopt_quantize.py CHECKPOINT REQUEST EXPORT. Writes calibration.json, or fails with refusal.json."""
+"""Usage: modelopt_quantize.py CHECKPOINT REQUEST EXPORT. Writes calibration.json, or fails with refusal.json.
+
+Each decoder layer is loaded, calibrated, packed and written before the next, so memory follows the largest layer.
+"""
 
 import copy
 import fnmatch
 import json
+import os
 import re
 import sys
 import traceback
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import modelopt.torch.quantization as mtq
 import torch
-import transformers
-from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.export.quant_aware_conversion import QuantConversionUnsupportedError, build_reverse_name_mapper
-from modelopt.torch.utils.plugins.model_load_utils import load_pretrained
+from modelopt.torch.quantization.nn import TensorQuantizer
 
-from quantship.source.scripts.calibration import Calibrator, Float32Products, read_chunks
-
-Request = dict[str, Any]
+from quantship.formats.modelopt.scripts.layer_export import LayerExporter
+from quantship.formats.modelopt.scripts.layer_weights import LayerWeights, Request, refuse
+from quantship.formats.modelopt.scripts.routed_experts import ENOUGH_TOKENS, find_experts
+from quantship.source.scripts.allocator import allocating_weights
+from quantship.source.scripts.calibration import Float32Products, group_into_batches, read_chunks
+from quantship.source.scripts.layer_loop import Call, LayerLoop
 
 NVFP4_CONFIGS = {
     "max": "NVFP4_DEFAULT_CFG",
@@ -27,51 +33,10 @@ NVFP4_CONFIGS = {
     "local-hessian": "NVFP4_W4A4_WEIGHT_LOCAL_HESSIAN_CFG",
     "awq-clip": "NVFP4_AWQ_CLIP_CFG",
 }
-# The rest of a device is for activations, and for the float32 copies that packing a layer makes.
-SHARE_FOR_WEIGHTS = 0.7
-# A release's files stay below the Hub's limit for plain downloads, and one shard is in memory at a time.
-SHARD_SIZE = "5GB"
+# The last batch, which calibration leaves out. It shows which linear layers share an input.
+PROBE = [[1, 1]]
+OTHER_LAYERS = "Choose a GGUF variant, or another modelopt.layers."
 ROUTED_EXPERTS = re.compile(r"^(?!.*(?:vision|visual|audio|mtp)).*\blayers\.(\d+)\.(?:.*\.)?experts$")
-
-
-def refuse(cause: str, next_step: str) -> NoReturn:
-    Path("refusal.json").write_text(json.dumps([cause, next_step]))
-    sys.exit(cause)
-
-
-def plan_device_map(checkpoint: Path, memory_bytes: int, offload_folder: Path) -> dict[str, Any]:
-    """Return accelerate's options to fill the GPUs, then the main memory, and offload the rest to disk."""
-    room: dict[int | str, int] = {}
-    for index in range(torch.cuda.device_count()):
-        if torch.cuda.get_device_properties(index).is_integrated:
-            # An integrated GPU uses the main memory, where CUDA wrongly counts the page cache as taken.
-            room[index], memory_bytes = memory_bytes, 0
-        else:
-            room[index] = torch.cuda.mem_get_info(index)[0]
-    room = {device: int(size * SHARE_FOR_WEIGHTS) for device, size in (room | {"cpu": memory_bytes}).items()}
-    weight_bytes = sum(path.stat().st_size for path in checkpoint.glob("*.safetensors"))
-    if len(room) == 1 and weight_bytes <= room["cpu"]:
-        return {}
-    return {"device_map": "auto", "max_memory": room, "offload_folder": str(offload_folder)}
-
-
-def load_model(checkpoint: Path, request: Request, offload_folder: Path) -> Any:
-    config = json.loads((checkpoint / "config.json").read_bytes())
-    # transformers' own class is preferred: a checkpoint's code was most often written for an older transformers.
-    is_native = config.get("model_type") in transformers.CONFIG_MAPPING
-    if not is_native and not config.get("auto_map"):
-        refuse(
-            f"transformers {transformers.__version__} does not know the model type {config.get('model_type')}.",
-            "Set source.allow_code if the model has custom code, or put a newer transformers in modelopt.packages.",
-        )
-    named = getattr(transformers, (config.get("architectures") or [""])[0], None) if is_native else None
-    options = plan_device_map(checkpoint, request["memory"], offload_folder)
-    if is_native:
-        # The grouped kernels need a recent GPU, and ModelOpt handles every architecture in the plain loop.
-        options["experts_implementation"] = "eager"
-    model_class = named if hasattr(named, "generate") else transformers.AutoModelForCausalLM
-    trust = request["allow_code"] and not is_native
-    return load_pretrained(str(checkpoint), model_class, dtype="auto", trust_remote_code=trust, **options).eval()
 
 
 def list_excluded_patterns(model: Any, units: set[str]) -> list[str]:
@@ -111,39 +76,168 @@ def build_quantization_config(model: Any, request: Request) -> dict[str, Any]:
     return config
 
 
+def list_quantizers(module: Any) -> dict[str, Any]:
+    parts = module.named_modules()
+    return {name: part for name, part in parts if isinstance(part, TensorQuantizer) and part.is_enabled}
+
+
+class Calibrator:
+    """Calibrates one part of the model at a time, and records which experts the text reached."""
+
+    def __init__(self, model: Any, algorithm: Any) -> None:
+        self.algorithm = algorithm
+        self.names = {module: name for name, module in model.named_modules()}
+        self.experts = self.forced_experts = 0
+        self.unreached: list[str] = []
+        self.uncalibrated: list[str] = []
+
+    def calibrate(self, part: Any, calls: list[Call]) -> None:
+        if not list_quantizers(part):
+            return
+        experts = {name: each for name, each in find_experts(part).items() if each.input_quantizers}
+
+        # Some methods run this twice.
+        def run_text(_part: Any) -> None:
+            with ExitStack() as cleanup:
+                self._pause_weight_statistics(part, cleanup)
+                for each in experts.values():
+                    each.tokens.zero_()
+                    cleanup.enter_context(each.counting())
+                for call in calls:
+                    call.run()
+                for each in experts.values():
+                    each.force(each.list_below(ENOUGH_TOKENS))
+
+        mtq.calibrate(part, self.algorithm, run_text if calls else None)
+        for name, each in experts.items():
+            self.experts += len(each.tokens)
+            unreached = [f"{self.names[part]}.{name}.{index}" for index in each.list_below(1)]
+            self.unreached += unreached
+            if each.tokens.any():
+                self.forced_experts += len(each.list_below(ENOUGH_TOKENS))
+            else:
+                self.uncalibrated += unreached
+
+    def _pause_weight_statistics(self, part: Any, cleanup: ExitStack) -> None:
+        """ModelOpt has taken each weight's peak before it runs the text, and would take it again for every batch."""
+        for name, quantizer in list_quantizers(part).items():
+            if "weight_quantizer" in name and quantizer._if_calib and quantizer._calibrator.compute_amax() is not None:
+                quantizer.disable_calib()
+                cleanup.callback(quantizer.enable_calib)
+
+
+def quantize_part(part: Any, calls: list[Call], calibrator: Calibrator, exporter: LayerExporter) -> None:
+    calibrator.calibrate(part, calls[:-1])
+    if calls:
+        exporter.share_scales(part, calls[-1].run)
+    # The next layer reads this one's unquantized output, which calibration has usually computed already.
+    for quantizer in list_quantizers(part).values():
+        quantizer.disable_quant()
+    for call in calls:
+        if call.output is None:
+            call.run()
+    for quantizer in list_quantizers(part).values():
+        quantizer.enable_quant()
+    with allocating_weights():
+        exporter.write(part)
+
+
+def quantize_layers(
+    weights: LayerWeights, chunks: list[list[int]], calibrator: Calibrator, exporter: LayerExporter
+) -> None:
+    model, layers = weights.model, weights.layers
+    # A few families have linear layers outside the decoder layers. They run unquantized until their turn, at the end.
+    inside = {module for layer in layers for module in layer.modules()}
+    outer = {name: quantizer for name, quantizer in list_quantizers(model).items() if quantizer not in inside}
+    for quantizer in outer.values():
+        quantizer.disable_quant()
+    loop = LayerLoop(model, layers, [*group_into_batches(model, chunks), PROBE])
+    for layer, calls in loop:
+        weights.load(layer)
+        quantize_part(layer, calls, calibrator, exporter)
+        print(f"[{len(loop.finished) + 1}/{len(layers)}]")
+    owners = dict.fromkeys(model.get_submodule(name.rpartition(".")[0]) for name in outer)
+    for module, calls in loop.record_calls(list(owners)).items():
+        for quantizer in list_quantizers(module).values():
+            quantizer.enable_quant()
+        quantize_part(module, calls, calibrator, exporter)
+    # Text does not run through some layers, such as those that attend to images.
+    for layer in (layer for layer in layers if layer not in loop.finished):
+        weights.load(layer)
+        quantize_part(layer, [], calibrator, exporter)
+
+
+def run_fp4_kernel(device: Any) -> None:
+    blocks = {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}
+    quantizer = TensorQuantizer(mtq.QuantizerAttributeConfig(num_bits=(2, 1), block_sizes=blocks))
+    quantizer(torch.ones(16, 16, dtype=torch.bfloat16, device=device))
+
+
+def require_fp4_kernels(method: str, device: Any) -> None:
+    """Refuse a method whose kernels cannot run here. `max` uses none."""
+    if method == "max":
+        return
+    use_max = "set modelopt.method to max."
+    if not torch.cuda.is_available():
+        refuse(
+            f"The method {method} needs a GPU, and torch {torch.__version__} finds none.",
+            f"Check the driver, and that pip's settings do not choose torch's CPU build; or {use_max}",
+        )
+    if device.type == "cpu":
+        refuse(f"The method {method} needs a GPU with room for one layer.", f"Free some GPU memory, or {use_max}")
+    # Below compute capability 8.9, ModelOpt compiles an extension with the ninja that lies beside this Python.
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    try:
+        # On such a GPU the plain weight searches need only Triton, whose faults show at the first layer.
+        if method in ("local-hessian", "awq-clip") or torch.cuda.get_device_capability() >= (8, 9):
+            run_fp4_kernel(device)
+    except Exception:  # Triton and torch pass on whatever their compilers raise
+        traceback.print_exc()
+        refuse(
+            f"ModelOpt cannot compile the FP4 kernels of the method {method} for {torch.cuda.get_device_name()}.",
+            "They need gcc and Python's headers, and on a GPU older than Ada also the CUDA toolkit's nvcc. "
+            f"Install those, or {use_max}",
+        )
+
+
+def read_text(checkpoint: Path, request: Request) -> tuple[list[list[int]], dict[str, Any]]:
+    """Return the calibration chunks, and what the manifest says of their origin."""
+    if request["chunks"]:
+        extended = json.loads(Path(request["chunks"]).read_bytes())
+        return extended.pop("chunks"), extended
+    return read_chunks(checkpoint, request["text"], request["allow_code"]) if request["text"] else [], {}
+
+
 def main(checkpoint: Path, request: Request, export: Path) -> None:
     torch.manual_seed(0)
-    has_gpu = torch.cuda.is_available()
-    if request["method"] != "max" and not has_gpu:
-        refuse(
-            f"The method {request['method']} needs a GPU, and torch {torch.__version__} finds none.",
-            "Check the driver, and that pip's settings do not choose torch's CPU build; or set modelopt.method to max.",
-        )
-    model = load_model(checkpoint, request, export.with_name("offload"))
-    # ModelOpt's export would otherwise fail on this, after the whole calibration.
-    if model.device.type == "meta":
-        refuse("Not enough free memory for the model's embeddings and one layer.", "Free some memory, and run again.")
-    text = request["text"]
-    chunks = read_chunks(checkpoint, text, request["allow_code"]) if text else []
-    calibrator = Calibrator(chunks, text["least_chunks"] if text else 0)
+    weights = LayerWeights(checkpoint, request)
+    model, is_on_cpu = weights.model, weights.device.type == "cpu"
+    require_fp4_kernels(request["method"], weights.device)
+    chunks, origin = read_text(checkpoint, request)
+    config = build_quantization_config(model, request)
     try:
-        with torch.no_grad(), Float32Products(enabled=not has_gpu):
-            mtq.quantize(model, build_quantization_config(model, request), calibrator.run if text else None)
-        export_hf_checkpoint(model, export_dir=export, max_shard_size=SHARD_SIZE)
+        mtq.quantize(model, config | {"algorithm": None})
+        calibrator, exporter = Calibrator(model, config["algorithm"]), LayerExporter(model, export)
+        if not exporter.declared.get("quant_algo"):
+            refuse("ModelOpt found no layer that it can quantize.", OTHER_LAYERS)
+        if request["kv_cache"] == "fp8" and not exporter.declared.get("kv_cache_quant_algo"):
+            refuse("ModelOpt found no attention whose KV cache it can quantize.", "Set modelopt.kv_cache to none.")
+        with torch.no_grad(), Float32Products(enabled=is_on_cpu):
+            quantize_layers(weights, chunks, calibrator, exporter)
+        exporter.finish()
     except NotImplementedError as error:
         traceback.print_exc()
-        refuse(f"ModelOpt cannot quantize this model: {error}", "Choose a GGUF variant, or another modelopt.layers.")
-    declaration = export / "hf_quant_config.json"
-    declared = json.loads(declaration.read_bytes())["quantization"] if declaration.exists() else {}
-    if not declared.get("quant_algo"):
-        refuse("ModelOpt found no layer that it can quantize.", "Choose a GGUF variant, or another modelopt.layers.")
-    if request["kv_cache"] == "fp8" and not declared.get("kv_cache_quant_algo"):
-        refuse("ModelOpt found no attention whose KV cache it can quantize.", "Set modelopt.kv_cache to none.")
+        refuse(f"ModelOpt cannot quantize this model: {error}", OTHER_LAYERS)
     facts = {
         "preset": request["preset"],
         "method": request["method"],
-        "device": torch.cuda.get_device_name() if has_gpu else "cpu",
-        **calibrator.facts(),
+        "device": "cpu" if is_on_cpu else torch.cuda.get_device_name(),
+        "tokens": sum(map(len, chunks)),
+        "experts": calibrator.experts,
+        "unreached_experts": calibrator.unreached,
+        "uncalibrated_experts": calibrator.uncalibrated,
+        "forced_experts": calibrator.forced_experts,
+        **origin,
     }
     Path("calibration.json").write_text(json.dumps(facts))
 
