@@ -28,6 +28,17 @@ def test_the_cache_grows_with_slots_and_shrinks_with_its_type(tmp_path):
     assert layout.kv_cache_bytes(Workload(256, cache_type_k="q8_0", cache_type_v="q4_0")) == 256 * 4 * (34 + 18)
 
 
+def test_a_gpu_needs_room_for_an_f16_copy_of_one_layers_quantized_cache(tmp_path):
+    layout = layout_from(tmp_path, "llama", *uniform(4))
+    plain, keys, both = (
+        place_layers(layout, Workload(8192, slots=3, cache_type_k=k, cache_type_v=v), [24 * GIB])
+        for k, v in (("f16", "f16"), ("q8_0", "f16"), ("q8_0", "q8_0"))
+    )
+    more = [each.devices[0].compute_bytes - plain.devices[0].compute_bytes for each in (keys, both)]
+    assert more == [3 * 8192 * TOKEN_BYTES // 2, 3 * 8192 * TOKEN_BYTES]
+    assert both.host.compute_bytes == plain.host.compute_bytes
+
+
 @pytest.mark.parametrize(
     ("architecture", "more", "expected"),
     [

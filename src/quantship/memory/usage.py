@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from quantship.memory.layout import Layer, Layout, Workload
 
-_F32 = 4
+_F16, _F32 = 2, 4
 _RESIDUALS = 3
 _PIPELINE_COPIES = 4
 
@@ -26,6 +26,15 @@ def _layer_bytes(layout: Layout, layer: Layer, load: Workload) -> int:
     if recurrence := layer.recurrence:
         widths.append(4 * recurrence.inner_width + 3 * recurrence.convolution_width)
     return _F32 * load.step_tokens * (max(widths) + _RESIDUALS * layout.width) if any(widths) else 0
+
+
+def _cache_copy_bytes(layer: Layer, load: Workload) -> int:
+    """Return the size of the F16 copy that flash attention on a GPU makes of a layer's cache of another type."""
+    if not (load.flash_attention and (attention := layer.attention)):
+        return 0
+    parts = (load.cache_type_k, attention.key_width), (load.cache_type_v, attention.value_width)
+    width = sum(width for kind, width in parts if kind.lower() != "f16")
+    return _F16 * width * load.cells(attention.window_tokens) * load.slots
 
 
 def _streaming_bytes(layout: Layout, layer: Layer, load: Workload) -> int:
@@ -69,6 +78,8 @@ class MemoryModel:
         self.states = [*(layer.state_bytes(load) for layer in layers), 0]
         logits = _F32 * load.output_tokens * (layout.vocabulary + layout.width)
         self.work = [*(_layer_bytes(layout, layer, load) for layer in layers), logits]
+        copies = [*(_cache_copy_bytes(layer, load) for layer in layers), 0]
+        self._gpu_work = [work + copy for work, copy in zip(self.work, copies, strict=True)]
         streams = (_streaming_bytes(layout, layer, load) for layer in layers)
         self._streams = list(accumulate((*streams, 0), max, initial=0))
         self._inputs = _input_bytes(layout, load)
@@ -81,12 +92,12 @@ class MemoryModel:
         kept, work, totals = 0, streaming_bytes, [self._compute_buffer_bytes(streaming_bytes, is_pipelined)]
         for index in range(start, self.count):
             kept += self.weights[index] + self.caches[index] + self.states[index]
-            work = max(work, self.work[index])
+            work = max(work, self._gpu_work[index])
             totals.append(kept + self._compute_buffer_bytes(work, is_pipelined))
         return totals
 
     def on_gpu(self, start: int, end: int, streaming_bytes: int = 0, is_pipelined: bool = False) -> DeviceUsage:
-        work = max([streaming_bytes, *self.work[start:end]])
+        work = max([streaming_bytes, *self._gpu_work[start:end]])
         return self._sum_usage(start, end, 0, self._compute_buffer_bytes(work, is_pipelined))
 
     def on_host(self, end: int) -> DeviceUsage:
