@@ -66,6 +66,20 @@ def test_an_old_nvcc_on_the_path_does_not_hide_the_one_in_cuda_home(monkeypatch,
         assert choose_cuda_compiler(machine, {}).nvcc == new
 
 
+@pytest.mark.parametrize(
+    ("cuda", "release", "is_used"),
+    [(12040, "12.8", True), (12020, "12.4", True), (12020, "12.8", False), (12080, "13.0", False)],
+)
+def test_a_driver_too_old_for_the_wheels_takes_a_later_minor_version(
+    bare, monkeypatch, tmp_path, cuda, release, is_used
+):
+    simulate_driver(monkeypatch, "550.54.15", cuda)
+    set_own_compilers(monkeypatch, write_nvcc(tmp_path / "nvcc", release, 90))
+    with simulate_machine("h100") as machine:
+        _, check = check_gpu(machine)
+    assert (check.status, "newer than" in check.detail) == (("ok", False) if is_used else ("problem", True))
+
+
 def test_a_toolkit_that_is_upgraded_in_place_gets_a_new_build(bare, monkeypatch, tmp_path):
     folders = set()
     for release in ("12.8", "13.0"):

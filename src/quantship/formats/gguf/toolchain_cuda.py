@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantship.core.driver import Driver, find_cuda_mismatch, format_version, locked_cuda, read_driver
+from quantship.core.driver import Driver, Version, find_cuda_mismatch, format_version, locked_cuda, read_driver
 from quantship.core.errors import InputError
 from quantship.core.machine import Machine
 from quantship.core.process import Job, tool_environment
@@ -21,6 +21,8 @@ LOCK = Lock("cuda")
 DEFAULT_HOME = "/usr/local/cuda"
 ASK_FOR_CPU = "For a CPU build of llama.cpp, put -DGGML_CUDA=OFF in the recipe's llama_cpp.cmake_args."
 _STUB_ERROR = 34  # CUDA_ERROR_STUB_LIBRARY
+# From CUDA 12.8 on, ggml passes -compress-mode, whose output needs a driver of CUDA 12.4 or later.
+_COMPRESSING_NVCC, _DECOMPRESSING_DRIVER = (12, 8), (12, 4)
 # Includes what a mismatch with the host compiler or libc breaks, and the parts of the toolkit that ggml needs.
 _PROBE = """
 #include <cmath>
@@ -67,11 +69,14 @@ def choose_cuda_compiler(machine: Machine, cmake: Mapping[str, str]) -> CudaComp
     if named := cmake.get("CMAKE_CUDA_COMPILER"):
         return CudaCompiler(named, architectures)
     driver, faults = read_driver(), list[str]()
+    error = find_cuda_mismatch(machine, LOCK, "the nvcc in NVIDIA's wheels")
     for nvcc in list_own_compilers():
-        if not (fault := _find_fault(nvcc, needed, cmake, driver)):
+        # Only machine code runs on a driver of an earlier minor version. The wheels are the safer choice, if they work.
+        is_last_resort = bool(error and architectures) and _has_compatible_driver(nvcc, driver)
+        if not (fault := _find_fault(nvcc, needed, cmake, None if is_last_resort else driver)):
             return CudaCompiler(nvcc, architectures, passed_over=tuple(faults))
         faults.append(f"{nvcc} {fault}.")
-    if error := find_cuda_mismatch(machine, LOCK, "the nvcc in NVIDIA's wheels"):
+    if error:
         own = "Or install a CUDA toolkit that suits the driver and the GPU, and set CUDA_HOME."
         raise _cannot_compile([*faults, error.cause], f"{error.next_step} {own}")
     nvcc = str(wheels_root() / "bin" / "nvcc")
@@ -108,11 +113,23 @@ def list_own_compilers() -> list[str]:
     return list(by_target.values())
 
 
+def _read_version(nvcc: str) -> Version | None:
+    release = re.search(r"release (\d+)\.(\d+)", _ask(nvcc, "--version"))
+    return (int(release[1]), int(release[2])) if release else None
+
+
+def _has_compatible_driver(nvcc: str, driver: Driver) -> bool:
+    """Whether the driver runs this nvcc's machine code, by CUDA's minor version compatibility."""
+    version = _read_version(nvcc)
+    if not (version and driver.cuda and version[0] == driver.cuda[0]):
+        return False
+    return version < _COMPRESSING_NVCC or driver.cuda >= _DECOMPRESSING_DRIVER
+
+
 def _find_fault(nvcc: str, architectures: tuple[int, ...], cmake: Mapping[str, str], driver: Driver | None) -> str:
     """Return why this nvcc is of no use, as the rest of a sentence, or an empty string."""
-    if not (release := re.search(r"release (\d+)\.(\d+)", _ask(nvcc, "--version"))):
+    if not (version := _read_version(nvcc)):
         return "does not run"
-    version = int(release[1]), int(release[2])
     if driver and driver.cuda and version > driver.cuda:
         return f"is CUDA {format_version(version)}, which is newer than the {driver.describe()}"
     known = _ask(nvcc, "--list-gpu-code").split()
