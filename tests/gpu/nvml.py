@@ -3,7 +3,9 @@
 import ctypes
 from contextlib import contextmanager
 
+from quantship.core.driver import check_driver
 from quantship.core.machine import free_gpu_bytes, gpu_ids, target_of, this_machine, track_gpu_memory
+from quantship.core.triton_setup import check_triton
 from quantship.core.units import GIB, MIB
 from quantship.registry import ENGINES, FORMATS
 from tests.gpu.runner import SkippedError, query_gpus
@@ -35,11 +37,15 @@ def run(options):
     if options.on_cpu and not machine.gpus:
         raise SkippedError("This part needs a GPU.")
     assert machine.gpus, "nvidia-smi lists a GPU, but quantship finds none. Check CUDA_VISIBLE_DEVICES."
-    gpu, uuid = machine.gpus[0], gpu_ids()[0]
     yield f"The target is {target_of(machine)}."
-    checks = [check for each in (*FORMATS, *ENGINES) for check in each.check_setup(machine)]
+    yield from check_memory(machine.gpus[0], gpu_ids()[0])
+    checks = [*check_driver(machine), *check_triton(machine)]
+    checks += [check for each in (*FORMATS, *ENGINES) for check in each.check_setup(machine)]
     problems = [check.detail for check in checks if check.status == "problem"]
-    assert not problems, " ".join(problems)
+    assert not problems, "\n".join(problems)
+
+
+def check_memory(gpu, uuid):
     listed = {row[0]: row[1:] for row in query_gpus("uuid,name,memory.total,compute_cap")}
     if uuid not in listed or gpu.memory_bytes is None:
         yield "NVML gives no memory figures for unified memory or a MIG slice."

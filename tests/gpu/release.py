@@ -20,5 +20,6 @@ def run(options):
     assert done.returncode == 0, "\n".join([f"It exited with {done.returncode}.", *done.stderr.splitlines()[-6:]])
     quant = json.loads(done.stdout)["variants"][-1]
     speed, kld = quant["speed"], quant["fidelity"]["kld"]
+    assert speed, " ".join(note["reason"] for note in quant["not_run"] if note["check"] == "benchmark")
     yield f"Q4_K_M on {speed['target']}: {speed['decode_tokens_per_s']:,.0f} tokens/s, KL divergence {kld:.3g}."
     assert speed["target"] == target_of(this_machine())

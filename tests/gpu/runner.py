@@ -19,13 +19,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-# Each is the function `run` of the module of its name. Those that need llama.cpp come last, after its compile.
-PARTS = ("nvml", "kernels", "modelopt", "vllm", "build", "offload", "fit", "tuning", "release")
-_BESIDE_THE_OTHERS = "build"
-_NEED_THE_BUILD = PARTS[PARTS.index(_BESIDE_THE_OTHERS) + 1 :]
+# Each is the function `run` of the module of its name.
+PARTS = ("nvml", "build", "kernels", "modelopt", "offload", "fit", "tuning", "vllm", "release")
+_BUILD = "build"
+# These measure neither speed nor free memory, which the compile would disturb.
+_BESIDE_THE_BUILD = ("kernels", "modelopt")
+_NEED_THE_BUILD = ("offload", "fit", "tuning", "release")
 _LIMIT_S = 3600
 _NO_NETWORK = re.compile(r"NewConnectionError|name resolution|Network is unreachable|ConnectTimeout")
-_FOLDERS = re.compile(r"(?<![\w:/.])(?:/[^/\s'\"]+)+/(?=[^/\s])")
+# A path may follow a compiler's -I or -L, or a colon. A URL's does not match.
+_FOLDERS = re.compile(r"(?:(?<![\w/.])|(?<=-[A-Z])|(?<=file://))(?:/[^/\s'\"]+)+/(?=[^/\s])")
 _ERROR_LINES, _LINE_WIDTH = 8, 240
 
 
@@ -121,13 +124,19 @@ def describe_machine():
         yield f"- quantship {done.stdout.strip() or 'of an unknown commit'}"
 
 
+def hide_folders(line):
+    if len(home := str(Path.home())) > 1:
+        line = re.sub(rf"{re.escape(home)}(?![\w.-])(?!/\S)", "~", line)  # its last part is the user's name
+    return _FOLDERS.sub("", line)
+
+
 def render_page(machine, names, results, seconds, on_cpu):
     """The page is meant to be sent to others, so it holds no folder of this machine."""
     title = "# quantship's GPU test, tried on the CPU" if on_cpu else "# quantship's GPU test"
     rows, errors = ["| Part | Result | Seconds | Details |", "|---|---|---|---|"], []
     for name in names:
         result = results.get(name) or Result("not finished", [])
-        lines = [_FOLDERS.sub("", line)[:_LINE_WIDTH] for line in result.lines]
+        lines = [hide_folders(line)[:_LINE_WIDTH] for line in result.lines]
         if result.status == "FAILED":
             errors += ["", f"## {name}", "", *(f"    {line}" for line in lines)]
             lines = [f"See below, and {name}.log."]
@@ -146,21 +155,25 @@ def run_all(names, options, arguments):
     def run(name):
         if not (has_gpu or options.on_cpu):
             results[name] = Result("skipped", ["nvidia-smi finds no GPU."])
-        elif name in _NEED_THE_BUILD and (build := results.get(_BESIDE_THE_OTHERS)) and build.status != "passed":
-            results[name] = Result("skipped", [f"It needs the part {_BESIDE_THE_OTHERS}, which has not passed."])
+        elif name in _NEED_THE_BUILD and (build := results.get(_BUILD)) and build.status != "passed":
+            results[name] = Result("skipped", [f"It needs the part {_BUILD}, which has not passed."])
         else:
             print(f"{name}: started", file=sys.stderr)
             results[name] = run_in_a_process(name, options, arguments)
             print(f"{name}: {results[name].status}", file=sys.stderr)
 
     with ThreadPoolExecutor(1) as pool:
-        compiling = pool.submit(run, _BESIDE_THE_OTHERS) if _BESIDE_THE_OTHERS in names else None
+        compiling = None
         for name in names:
             write_page()  # a run that is cut off still leaves its results so far
-            if compiling and name == _BESIDE_THE_OTHERS:
+            if name == _BUILD:
+                compiling = pool.submit(run, name)
+                continue
+            if compiling and name not in _BESIDE_THE_BUILD:
                 compiling.result()
-            else:
-                run(name)
+            run(name)
+        if compiling:
+            compiling.result()
     write_page()
     shutil.rmtree(options.folder / "home", ignore_errors=True)
     print(f"{page.read_text()}\nThis page is {page}, and each part's log is beside it.")

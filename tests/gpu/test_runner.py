@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 import venv
 from types import SimpleNamespace
 
@@ -55,6 +56,37 @@ def test_only_what_the_machine_lacks_is_a_skip_and_the_page_names_no_folder(monk
     result = runner.run_here("part", None)
     page = runner.render_page([], ["part"], {"part": result}, 0, on_cpu=False)
     assert (result.status, words in page, "A first figure." in page) == (status, True, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ("nvcc -I/home/ada/cuda/include -L/scratch/ada/lib a.cu", "nvcc -Iinclude -Llib a.cu"),
+        ("error:/home/ada/a.cu and file:///home/ada/b.whl", "error:a.cu and file://b.whl"),
+        ("No space in /home/ada", "No space in ~"),
+        ("See https://example.org/a/b for 3 tokens/s.", "See https://example.org/a/b for 3 tokens/s."),
+    ],
+)
+def test_folders_are_hidden_in_a_compilers_output_too(monkeypatch, line, shown):
+    monkeypatch.setenv("HOME", "/home/ada")
+    assert runner.hide_folders(line) == shown
+
+
+def test_no_part_that_measures_speed_or_memory_runs_beside_the_compile(tmp_path, monkeypatch):
+    running, beside = set(), set()
+
+    def run_part(name, *_):
+        running.add(name)
+        time.sleep(0.3 if name == "build" else 0.01)
+        if "build" in running:
+            beside.add(name)
+        running.remove(name)
+        return runner.Result("FAILED" if name == "build" else "passed", [])
+
+    monkeypatch.setattr(runner, "run_in_a_process", run_part)
+    assert runner.main(["--on-cpu", "--output", str(tmp_path)]) == 1
+    assert beside <= {"build", "kernels", "modelopt"}
+    assert [read_rows(tmp_path)[name][0] for name in ("vllm", "release")] == ["passed", "skipped"]
 
 
 @pytest.mark.real

@@ -15,6 +15,7 @@ from tests.gpu.runner import SkippedError
 def describe(outcome):
     run = outcome.runs[0]
     assert run.report.fidelity or outcome.name == BASELINE, f"{outcome.name} has no KL divergence."
+    assert run.speed, " ".join(note.reason for note in run.report.not_run if note.check == "benchmark")
     kld = f", KL divergence {run.report.fidelity.kld:.3g}" if outcome.name != BASELINE else ""
     kernels = f", kernels {' and '.join(run.report.kernels)}" if run.report.kernels else ""
     return f"{outcome.name}: {run.speed.decode_tokens_per_s:,.0f} tokens/s{kld}{kernels}."
