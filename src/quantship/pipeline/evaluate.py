@@ -272,7 +272,7 @@ def benchmark_run(evaluation: Evaluation, run: Run, trial: Trial) -> Run:
         return time_retrieval(run, trial.server, benchmark, context.recipe)
     try:
         with trial.server.in_use():
-            is_timed = benchmark.run_for_release()
+            is_timed = benchmark.run_for_release(is_released=run.variant in evaluation.released)
             if is_timed and trial.is_plain_of_another:
                 with suppress(InvalidBenchmarkError):  # the speculative profile's run reports it
                     benchmark.workloads()

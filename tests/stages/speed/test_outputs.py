@@ -43,17 +43,30 @@ def release_with(release_factory, monkeypatch, capsys):
     return release
 
 
-def test_a_void_headline_rejects_nothing_and_is_explained_everywhere(release_with, monkeypatch):
+@pytest.fixture
+def time_in_vain(monkeypatch):
+    """Return a function that times a released variant's run again, with a client that is always the limit."""
     monkeypatch.setattr(TimedRound, "find_client_limit", lambda *_, **__: "it was busy")
-    recipe = Recipe(benchmark={"prompt_tokens": 64, "output_tokens": 8, "min_decode_tokens_per_s": 1e9})
 
-    def time_again(store, run):
-        evaluation = SimpleNamespace(context=SimpleNamespace(store=store, recipe=recipe), released=())
+    def time_again(store, run, **limits):
+        recipe = Recipe(benchmark={"prompt_tokens": 64, "output_tokens": 8, **limits})
+        evaluation = SimpleNamespace(context=SimpleNamespace(store=store, recipe=recipe), released=(run.variant,))
         server = FakeServer(SimpleNamespace(name="m"), Profile())
         trial = SimpleNamespace(server=server, plain=None, is_plain_of_another=False)
         return benchmark_run(evaluation, replace(run, speed=None), trial)
 
-    shown = release_with(time_again)
+    return time_again
+
+
+@pytest.mark.parametrize("limit", ["min_decode_tokens_per_s", "min_prefill_tokens_per_s"])
+def test_a_void_headline_does_not_pass_a_minimum_speed(release_factory, time_in_vain, limit):
+    store, _, (_, quant) = release_factory.measure("Q4_K_M")
+    run = time_in_vain(store, quant.runs[0], **{limit: 1})
+    assert (run.passed, run.speed, "client was the limit" in run.error.cause) == (False, None, True)
+
+
+def test_a_void_headline_rejects_nothing_and_is_explained_everywhere(release_with, time_in_vain):
+    shown = release_with(lambda store, run: time_in_vain(store, run, max_slowdown=0.1))
     assert (shown.entry.verdict, shown.entry.speed) == ("pass", None)
     assert sorted(note.check for note in shown.entry.not_run) == ["benchmark", "long_answers", "speed"]
     assert not [name for name, _ in shown.metrics if name.startswith(("speed/", "latency/"))]

@@ -133,6 +133,15 @@ def test_the_client_is_the_limit_if_it_is_busy_and_falls_behind(arrivals, cpu, q
     assert reason in found if reason else found is None
 
 
+@pytest.mark.parametrize(
+    ("arrivals", "shares_cores", "is_limit"),
+    [((1, 2, 3, 4), True, False), ((1, 2, 2, 2), True, True), ((1, 2, 3, 4), False, True)],
+)
+def test_a_pause_on_shared_cores_counts_only_if_tokens_waited(arrivals, shares_cores, is_limit):
+    timed = TimedRound([Timing(0, arrivals, 512, 0, 4)], Round([], 1, lag_seconds=0.5))
+    assert bool(timed.find_client_limit(shares_cores=shares_cores)) == is_limit
+
+
 def test_one_round_in_which_the_client_lagged_is_only_left_out(monkeypatch):
     loads = [(0, 0), (0, 0.5), *[(0.8, 0.05)] * 3]
     measured = measure(Clocked(monkeypatch, (1, 2, 1, 1, 1), client_load=loads))

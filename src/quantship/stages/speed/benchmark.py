@@ -88,11 +88,14 @@ class Benchmark:
         self._stays_busy = False
         self._void_reason: str | None = None
 
-    def run_for_release(self) -> bool:
-        """Like `run`, but a void headline is no error, since the variant is not at fault. Return whether it ran."""
+    def run_for_release(self, *, is_released: bool) -> bool:
+        """Like `run`, but a void headline is an error only if a minimum speed applies. Return whether it ran."""
         try:
             self.run()
         except ClientBoundBenchmarkError as error:
+            limits = self._settings.limits_on(self._server.target)
+            if is_released and (limits.min_decode_tokens_per_s or limits.min_prefill_tokens_per_s):
+                raise
             self._void_reason = error.cause
         return not self._void_reason
 

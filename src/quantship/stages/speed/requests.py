@@ -104,7 +104,9 @@ class TimedRound:
             return f"it waited for a CPU core for {queued:.0%} of the time, and read {late:.0%} of the tokens late"
         if late > _MOST_LATE_SHARE and busy >= _MOST_BUSY_SHARE:
             return f"it was busy for {busy:.0%} of the time, and read {late:.0%} of the tokens late"
-        if cost.lag_seconds > _MOST_LAG_SHARE * cost.seconds:
+        # On shared cores, whatever pauses the client often pauses the server too, and then no token waits.
+        has_lagged = cost.lag_seconds > _MOST_LAG_SHARE * cost.seconds
+        if has_lagged and (late > _MOST_LATE_SHARE or not shares_cores):
             return f"it was held up for {cost.lag_seconds * 1000:,.0f} ms of a round of {cost.seconds * 1000:,.0f} ms"
         if 2 * sum(not timing.decode_s for timing in self.timings) >= len(self.timings):
             return "whole answers had arrived before it read their first token"
