@@ -65,11 +65,12 @@ def history(store, tmp_path):
         store, Evidence(plan, fetch_checkpoint(store, plan.source), Corpus(None, text), None, {}), outcomes
     )
 
-    def later(*, retrained=True, name="m", chunks=2, previous="auto"):
+    def later(*, retrained=True, name="m", chunks=2, previous="auto", reference="BF16"):
         files = checkpoint_files()
         files["model.safetensors"] = files["model.safetensors"][:-1] + bytes([retrained])
         source = make_plan(str(write_files(tmp_path / "later" / name, files)), quants=["Q4_0"]).source
-        settings = SETTINGS.model_copy(update={"previous": release.folder.parent if previous == "named" else previous})
+        previous = release.folder.parent if previous == "named" else previous
+        settings = SETTINGS.model_copy(update={"previous": previous, "reference": reference})
         return History(
             store.home, fetch_checkpoint(store, source), Text("built-in", file.files[0], chunks, 512), settings
         )
@@ -105,14 +106,24 @@ def test_a_source_that_has_become_worse_is_blamed(history, store, script, perple
     assert [(error.blame, evidence in error.message) for error in errors] == [("source", True)] * bool(evidence)
 
 
-def test_the_regression_limit_applies_only_on_the_same_evaluation_text(history):
-    def notes(kld, **options):
+def test_the_regression_limit_applies_only_on_the_same_evaluation_text_and_reference(history):
+    def notes(kld, in_transformers=False, **options):
         earlier = history(**options).find_variant("Q4_0", "llama.cpp", "default", ["other bytes"])
-        return check_variant_regression(fidelity(kld=kld), earlier, Regression(max_kld_ratio=1.2))
+        limits = Regression(max_kld_ratio=1.2)
+        return check_variant_regression(fidelity(kld=kld), earlier, limits, has_transformers_reference=in_transformers)
 
     assert notes(0.055) == []
     assert [error.blame for error in errors_in(notes(0.07))] == ["quantization"]
-    assert [type(note).__name__ for note in notes(0.07, chunks=3)] == ["NotRun"]
+    for change in ({"chunks": 3}, {"reference": "Q8_0"}, {"in_transformers": True}):
+        assert [type(note).__name__ for note in notes(0.07, **change)] == ["NotRun"]
+
+
+def test_the_answers_of_an_unserved_baseline_are_listed_as_not_compared(history, store):
+    earlier, trial = history().find_baseline("llama.cpp", "default"), Trial("BF16", None, why_unserved="Too large.")
+    report = report_of([], fidelity=fidelity())
+    context = StageContext(store, SETTINGS, None, trial, is_baseline=True, previous=earlier, report=report)
+    (note,) = run_stages(context, [RegressionStage()])[0].report.not_run
+    assert (note.check, note.reason.endswith("Too large.")) == ("regression", True)
 
 
 def test_a_missing_previous_release_is_refused_before_any_work(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from quantship.api.fidelity import Reference
-from quantship.api.findings import Fidelity
+from quantship.api.findings import Fidelity, has_transformers_reference
 from quantship.api.stages import Baseline, Origin, Trial
 from quantship.core.step import StoredFile
 from quantship.pipeline.outcome import Outcome
@@ -77,6 +77,7 @@ def test_an_engine_without_the_source_is_scored_against_transformers(gate_export
     assert (report.passed, report.fidelity.positions, report.fidelity.top_token_agreement) == (True, 16, 1)
     assert report.fidelity.kld == pytest.approx(0, abs=1e-5)
     assert [(finding.check, finding.severity) for finding in report.findings] == [("reference", "info")]
+    assert has_transformers_reference(report.findings)
     # The other engine's answers are no reference for this one's tokens.
     assert {note.check for note in report.not_run} == {"greedy_agreement", "long_context"}
 

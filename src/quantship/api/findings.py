@@ -85,7 +85,7 @@ Notes = list[Finding | NotRun]
 
 
 class Fidelity(Frozen):
-    """How close a variant's logits are to the baseline's in the same engine."""
+    """How close a variant's logits are to the baseline's in the same engine, or to the source's in transformers."""
 
     method: Literal["llama-cpp-python", "llama-perplexity", "top-k estimate", "transformers", "emulated", "reference"]
     """`reference` marks the baseline: only its perplexity is measured, and the other values are exact."""
@@ -187,6 +187,11 @@ def assign_blame(report: GateReport, stage: Blame, why: str) -> GateReport:
 
 
 NOT_SCORED = NotRun(check="fidelity", reason="No engine compared the variant's logits with the source's.")
+
+
+def has_transformers_reference(findings: Iterable[Finding]) -> bool:
+    """Whether a run was scored against the source in transformers, because its engine did not serve the source."""
+    return any(finding.check == "reference" and finding.severity == "info" for finding in findings)
 
 
 def unmet_checks(not_run: Iterable[NotRun], required: Collection[str]) -> Iterator[Finding]:

@@ -74,6 +74,7 @@ class PreviousResult:
     transcripts: tuple[Answer | Session, ...] = ()
     stand_ins: tuple[Answer | Session, ...] = ()
     """For a baseline: its closest variant's transcripts, which stand in for the answers that it deferred."""
+    has_transformers_reference: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from quantship.api.findings import Answer, Session
+from quantship.api.findings import Answer, Session, has_transformers_reference
 from quantship.api.manifest import MANIFEST_NAME, Manifest, RunEntry, VariantEntry
 from quantship.api.source_entry import SourceEntry
 from quantship.api.speed import Speed
@@ -17,6 +17,7 @@ from quantship.core.errors import InputError
 from quantship.core.machine import APPLE_SILICON, CPU, this_machine
 from quantship.corpus.text import Text
 from quantship.manifest.local import read_manifest
+from quantship.manifest.runs import has_source_as_baseline
 from quantship.recipe.gate import GateSettings
 from quantship.recipe.variants import BASELINE
 from quantship.source.checkpoint import Checkpoint
@@ -91,11 +92,14 @@ class History:
             run = min(runs, key=lambda each: each.profile.name != profile, default=None)
             if run and run.fidelity:
                 is_alike = self._has_same_text_and_tokenizer(manifest) and run.fidelity.positions == self.text.positions
+                if name != BASELINE and not has_source_as_baseline(run):
+                    is_alike &= manifest.provenance(run.release).reference == self.settings.reference
                 transcripts = self._read_transcripts(folder, manifest, run.transcripts)
                 closest = _find_closest_run(manifest, run) if name == BASELINE else None
                 stand_ins = self._read_transcripts(folder, manifest, closest.transcripts) if closest else ()
-                fidelity = run.file_fidelity or run.fidelity
-                return PreviousResult(folder.parent.name, fidelity if is_alike else None, transcripts, stand_ins)
+                fidelity = (run.file_fidelity or run.fidelity) if is_alike else None
+                in_transformers = has_transformers_reference(run.findings)
+                return PreviousResult(folder.parent.name, fidelity, transcripts, stand_ins, in_transformers)
         return None
 
     def _read_releases(self) -> Iterator[tuple[Path, Manifest]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from quantship.api.findings import NOT_SCORED, NotRun
+from quantship.api.findings import NOT_SCORED, NotRun, has_transformers_reference
 from quantship.core.unexpected import to_quantship_error
 from quantship.pipeline.evaluate import Evaluation
 from quantship.pipeline.outcome import Outcome
@@ -45,7 +45,12 @@ def compare_variant(evaluation: Evaluation, outcome: Outcome, scored: Sequence[S
             hashes = [file.sha256 for file in outcome.files.values()]
             earlier = evaluation.history.find_variant(outcome.name, run.engine, run.profile.name, hashes)
             fidelity = run.report.file_fidelity or run.report.fidelity
-            report = report.adding(check_variant_regression(fidelity, earlier, settings.regression))
+            in_transformers = has_transformers_reference(report.findings)
+            report = report.adding(
+                check_variant_regression(
+                    fidelity, earlier, settings.regression, has_transformers_reference=in_transformers
+                )
+            )
         if outcome.artifact and baseline and format_of_artifact(outcome.artifact).compares_sizes:
             others = [quant for quant in scored if quant.variant != outcome.name]
             report = compare_sizes(

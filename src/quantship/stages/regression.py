@@ -12,7 +12,10 @@ from quantship.stages.behaviour.judge import ExerciseVerdict, judge_exercise
 from quantship.stages.behaviour.stage import BehaviourStage, TranscriptCache
 
 _NO_PREVIOUS = NotRun(check="regression", reason="There is no previous release to compare with.")
-_OTHER_TEXT = NotRun(check="regression", reason="The previous release was scored on other text or by another method.")
+_OTHER_TEXT = NotRun(
+    check="regression",
+    reason="The previous release was scored on other text, against another reference or by another method.",
+)
 _NO_ANSWERS = NotRun(check="regression", reason="The previous release has no answers with the same token limit.")
 
 
@@ -23,6 +26,7 @@ class SourceHistory:
     previous: PreviousResult
     fidelity: Fidelity | None
     verdicts: tuple[ExerciseVerdict, ...]
+    why_unserved: str | None = None
 
 
 class RegressionStage(Stage[SourceHistory]):
@@ -40,7 +44,7 @@ class RegressionStage(Stage[SourceHistory]):
         if previous is None:
             return _NO_PREVIOUS
         verdicts = _judge_against_previous(behaviour.cache, previous) if behaviour and previous.transcripts else ()
-        return SourceHistory(previous, context.report.fidelity, tuple(verdicts))
+        return SourceHistory(previous, context.report.fidelity, tuple(verdicts), context.trial.why_unserved)
 
     def judge(self, measured: SourceHistory, baseline: SourceHistory | None, settings: GateSettings) -> Judgement:
         previous, fidelity = measured.previous, measured.fidelity
@@ -53,6 +57,9 @@ class RegressionStage(Stage[SourceHistory]):
             notes.append(_reject_source(previous, evidence))
         if not previous.transcripts:
             notes.append(_NO_ANSWERS)
+        elif measured.why_unserved:
+            reason = f"The baseline's answers were not compared with the previous release's. {measured.why_unserved}"
+            notes.append(NotRun(check="regression", reason=reason))
         for verdict in measured.verdicts:
             # The previous release cannot be sampled again, and three sessions are too few for a significance test.
             always_fail = {
@@ -84,13 +91,18 @@ def _read_earlier(cache: TranscriptCache, exercise: Exercise, transcripts: Seque
     return read_samples(exercise, alike, cache.foreign_tokens)
 
 
-def check_variant_regression(fidelity: Fidelity, previous: PreviousResult | None, limits: Regression) -> Notes:
+def check_variant_regression(
+    fidelity: Fidelity, previous: PreviousResult | None, limits: Regression, *, has_transformers_reference: bool = False
+) -> Notes:
     if not (limits.max_kld_ratio or limits.max_perplexity_ratio):
         reason = "The recipe sets no max_kld_ratio or max_perplexity_ratio in gate.regression."
         return [NotRun(check="regression", reason=reason)]
     if previous is None:
         return [_NO_PREVIOUS]
     if not previous.fidelity or previous.fidelity.method != fidelity.method:
+        return [_OTHER_TEXT]
+    # A reference in float32 adds the engine's own rounding to the figure, which a served one shares with the variant.
+    if previous.has_transformers_reference != has_transformers_reference:
         return [_OTHER_TEXT]
     notes: Notes = []
     for name, now, before, max_ratio in (

@@ -15,6 +15,7 @@ from quantship.recipe.profile import Profile
 from quantship.release.assemble import assemble
 from quantship.release.card import plots
 from quantship.release.card.card import render_card, render_summary
+from quantship.stages.fidelity.source_reference import describe_source_reference
 from tests.support.fake_release import with_report
 
 pytestmark = pytest.mark.slow
@@ -79,6 +80,15 @@ def test_a_skipped_comparison_with_the_source_shows_everywhere(release_factory, 
         assert f"with the source in transformers was not run. {NO_MEMORY}" in text
     assert "only as llama.cpp's repack" in html.unescape((release.folders[1] / "README.md").read_text())
     assert NO_MEMORY in (release.folders[1] / "vllm-recipe.yaml").read_text()
+
+
+@pytest.mark.parametrize(("notes", "place"), [([], "vLLM"), ([describe_source_reference("vLLM")], "transformers")])
+def test_the_card_says_where_the_source_ran(release_factory, notes, place):
+    store, evidence, (baseline, export) = release_factory.measure("NVFP4")
+    export = with_report(export, notes)
+    export = replace(export, runs=(replace(export.runs[0], engine="vllm"),))
+    manifest = assemble(store, evidence, [baseline, export]).manifest
+    assert f"KL divergence from the source in {place}," in card_of(manifest)
 
 
 def test_an_emulated_figure_is_labelled_everywhere(release_factory, outputs):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import quote
 
-from quantship.api.findings import Metric
+from quantship.api.findings import Metric, has_transformers_reference
 from quantship.api.manifest import Manifest, RunEntry, TextEntry, VariantEntry
 from quantship.api.speed import Speed, SpeedUp, SweepPoint
 from quantship.core.files import sha256_json
@@ -100,7 +100,10 @@ def describe_reference(manifest: Manifest, run: RunEntry | None = None) -> str:
     """
     scored = [run] if run else list(filter(None, map(find_scored_run, manifest.variants[1:])))
     if scored and all(map(has_source_as_baseline, scored)):
-        return f"the source in {describe_engine(scored[0])}"
+        places = (
+            "transformers" if has_transformers_reference(each.findings) else describe_engine(each) for each in scored
+        )
+        return f"the source in {' or '.join(dict.fromkeys(places))}"
     return manifest.provenance(run.release if run else None).reference
 
 
