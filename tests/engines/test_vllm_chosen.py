@@ -55,6 +55,12 @@ def failure(message):
     return {"log": WORKER + message + LAST_LINE, "exit": 1}
 
 
+def reasons(text):
+    """A start after which the parser returns reasoning, where `text` is the prompt's end and the answer's start."""
+    chat = {"prompt_token_ids": [1], "choices": [{"message": {"reasoning": "17 times"}, "token_ids": [2]}]}
+    return {"answers": {"/v1/chat/completions": chat, "/detokenize": {"prompt": text}}}
+
+
 @pytest.fixture
 def hybrid(tmp_path, store, monkeypatch):
     """Makes servers of a hybrid 27B on two H100s. `starts` are what the scripted vLLM does at each start."""
@@ -117,6 +123,28 @@ def test_a_chosen_parser_that_vllm_refuses_is_dropped(hybrid, store):
     assert ["--reasoning-parser" in start["argv"] for start in hybrid.starts()] == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("text", "parsers"),
+    [("assistant\n<think>\n17 times", [True]), ("assistant\n17 times", [True, False])],
+    ids=["thinks", "answers at once"],
+)
+def test_only_a_model_that_thinks_keeps_the_reasoning_parser(hybrid, store, text, parsers):
+    measure(store, hybrid(reasons(text)))
+    assert ["--reasoning-parser" in start["argv"] for start in hybrid.starts()] == parsers
+    served = hybrid().served_profile
+    assert ("--reasoning-parser" in served.args, "--tool-call-parser" in served.args) == (parsers[-1], True)
+
+
+def test_the_thinking_server_starts_with_all_that_earlier_starts_have_changed(hybrid, store):
+    server = hybrid(failure(MAMBA.replace("51", "20")), reasons("assistant\n17 times"))
+    measure(store, server)
+    measure(store, server.with_forced_thinking())
+    *_, last, forced = (start["argv"][2:-7] for start in hybrid.starts())
+    assert forced == [*last, "--default-chat-template-kwargs", '{"enable_thinking": true}']
+    assert (Profile(args=forced).number_of("--max-num-seqs"), "--reasoning-parser" in forced) == (16, False)
+    assert hybrid().with_forced_thinking().inputs() == server.with_forced_thinking().inputs()
+
+
 def test_a_cpu_build_gets_no_gpu_sizes_and_is_not_reported_as_the_gpu(hybrid):
     gpu = hybrid()
     cpu = VllmServer(replace(gpu.vllm, version="0.16.0+cpu"), gpu.weights, Recipe(), DEFAULT)
@@ -149,6 +177,17 @@ def test_the_card_and_serve_use_the_flags_that_passed_on_the_same_gpus(release_f
             part["args"] = ["--trust-remote-code", *part["args"]]
             part["env"]["LD_PRELOAD"] = "own.so"
     assert serve("8xh100") == PASSED
+
+
+@pytest.mark.parametrize(("profile", "parsers"), [(PASSED, ["hermes", None]), (DEFAULT, [None, None])])
+def test_serve_on_other_gpus_has_only_the_parsers_that_passed(release_factory, monkeypatch, profile, parsers):
+    monkeypatch.setattr("quantship.engines.vllm.engine.ensure_vllm", lambda *_: Vllm(VllmOrigin(), "0.35.0", "key"))
+    monkeypatch.setattr("quantship.engines.vllm.command.find_parsers", lambda *_: {"reasoning": "qwen3"})
+    run = {"engine": "vllm", "target": "h100", "profile": profile, "machine": machine_for("2xh100")}
+    released = find_released(release_with(release_factory, "NVFP4", **run))
+    with simulate_machine("b200"):
+        served = released_server(Store(release_factory.home), released, None, None, None).served_profile
+    assert [served.value_of(flag) for flag in ("--tool-call-parser", "--reasoning-parser")] == parsers
 
 
 def test_the_vllm_recipe_has_the_sizes_for_their_hardware_and_the_parsers_for_all():

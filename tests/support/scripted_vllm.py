@@ -32,6 +32,8 @@ class Handler(BaseHTTPRequestHandler):
         if SCRIPT.get("on_request") == "lose the engine":
             Handler.is_healthy = False
             return self.reply(500, {"error": "EngineDeadError"})
+        if self.path in SCRIPT.get("answers", {}):
+            return self.reply(200, SCRIPT["answers"][self.path])
         return self.reply(
             200, {"choices": [{"text": "Hello", "finish_reason": "stop"}], "usage": {"completion_tokens": 1}}
         )

@@ -20,7 +20,7 @@ from quantship.api.usage import Command
 from quantship.core.errors import InputError
 from quantship.core.machine import Machine, SetupCheck, target_of, this_machine
 from quantship.recipe.model import Recipe
-from quantship.recipe.profile import Profile
+from quantship.recipe.profile import Chosen, Profile
 from quantship.recipe.serve import EngineServing
 from quantship.serving.server import Needs, Server, Traits
 from quantship.source.checkpoint import Checkpoint
@@ -164,6 +164,10 @@ class Engine(ABC):
     def pin_version(self, recipe: Recipe, version: str, *, may_install: bool) -> Recipe:
         """Return a recipe that selects the version with which a release passed, where that is possible."""
         return recipe
+
+    def pin_parsers(self, recipe: Recipe, profile: Profile, chosen: Chosen) -> tuple[Recipe, Profile]:
+        """Return settings with which any machine parses answers as the run did for which `chosen` was added."""
+        return recipe, profile
 
     def allow_list(self) -> AllowList:
         """Return the settings that `quantship serve` accepts from a manifest that was written elsewhere."""

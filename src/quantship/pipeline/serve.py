@@ -6,7 +6,6 @@ from the user's recipe.
 """
 
 import math
-import shlex
 from dataclasses import replace
 
 from quantship.api.allow_list import filter_profile
@@ -61,7 +60,16 @@ def released_server(
     is_trusted = was_made_here(store.home, released.manifest_bytes)
     variant = released.entry.name
     profile = _choose_profile(run.model_copy(update={"profile": run.profile.as_written()}), variant, own, is_trusted)
-    profile = profile.with_chosen(_reuse_chosen(run, released.manifest.machine_of(run), is_trusted))
+    chosen = _read_chosen(run, is_trusted)
+    if run.profile.chosen and _has_same_gpus(run, released.manifest.machine_of(run)):
+        profile = profile.with_chosen(chosen)
+    else:
+        recipe, profile = engine.pin_parsers(recipe, profile, chosen)
+        if run.profile.chosen:
+            progress.note(
+                "This machine's GPUs differ from those of the gate, so the number of GPUs, "
+                "the context length and the batch size are chosen anew."
+            )
     draft = _fetch_draft(store, run, profile, recipe)
     for waiver in released.entry.waivers:
         progress.note(f"{variant} failed the check {waiver.check}, and was released by a waiver: {waiver.reason}")
@@ -108,17 +116,14 @@ def _choose_profile(run: RunEntry, variant: str, own: Recipe | None, is_trusted:
     return profile
 
 
-def _reuse_chosen(run: RunEntry, tested_on: Machine, is_trusted: bool) -> Chosen | None:
-    """Return the flags that the engine added for the gate, or None if it has to choose them for other GPUs."""
-    if not (chosen := run.profile.chosen):
-        return None
+def _has_same_gpus(run: RunEntry, tested_on: Machine) -> bool:
     count = math.prod(run.profile.parallel_sizes())
-    if this_machine().gpus[:count] != tested_on.gpus[:count]:
-        progress.note(
-            "This machine's GPUs differ from those of the gate, so the flags that quantship chose there "
-            f"({shlex.join(chosen.args)}) are chosen anew."
-        )
-        return None
+    return this_machine().gpus[:count] == tested_on.gpus[:count]
+
+
+def _read_chosen(run: RunEntry, is_trusted: bool) -> Chosen:
+    """Return the flags that the engine added for the gate."""
+    chosen = run.profile.chosen or Chosen()
     if is_trusted:
         return chosen
     allowed, left_out = filter_profile(Profile(args=chosen.args, env=chosen.env), engine_named(run.engine).allow_list())

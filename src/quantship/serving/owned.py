@@ -85,7 +85,7 @@ class OwnedServer(Server):
         stays_up = False
         try:
             live = self._live = self._reuse_or_stop(needs) or self._start(job, needs)
-            with _explain_failures(live):
+            with explain_failures(live):
                 yield live.client
             check_interruption()
             stays_up = self._is_in_use and not live.client.has_stalled
@@ -147,19 +147,20 @@ class OwnedServer(Server):
         log = self._log if self._is_in_use else job.log
         if self._is_in_use:
             log.write_bytes(b"")
-        try:
-            return self._launch_process(job, log, needs)
-        except QuantshipError as error:
-            if not self._prepare_retry(f"{log.read_text(errors='replace')}\n{error.cause}"):
-                raise
-        # Start a new log, or a second failure would be explained by the first one's lines.
-        log.with_suffix(".first.log").write_bytes(log.read_bytes())
-        log.write_bytes(b"")
-        live = self._launch_process(job, log, needs)
-        self._keep_retry()
-        return live
+        while True:
+            try:
+                if live := self._launch_process(job, log, needs):
+                    self._keep_retry()
+                    return live
+            except QuantshipError as error:
+                if not self._prepare_retry(f"{log.read_text(errors='replace')}\n{error.cause}"):
+                    raise
+            # Start a new log, or a second failure would be explained by the first one's lines.
+            log.with_suffix(".first.log").write_bytes(log.read_bytes())
+            log.write_bytes(b"")
 
-    def _launch_process(self, job: Job, log: Path, needs: Needs) -> LiveServer:
+    def _launch_process(self, job: Job, log: Path, needs: Needs) -> LiveServer | None:
+        """Return None if the server started, but has to start again with other flags."""
         with ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quantship-engine-")))
             launch = stack.enter_context(self.launch(private_address(), scratch, needs))
@@ -168,21 +169,28 @@ class OwnedServer(Server):
                 running = stack.enter_context(start_server(Job(scratch, log, job.activity), launch))
             finally:
                 job.activity.detail = detail
+            computing = partial(is_computing, running.process.pid)
+            live = LiveServer(running, needs, Client(running.http, launch.address.model_name, self.dialect, computing))
+            if self._prepare_restart(live):
+                return None
             self._open.enter_context(stack.pop_all())
-        computing = partial(is_computing, running.process.pid)
-        return LiveServer(running, needs, Client(running.http, launch.address.model_name, self.dialect, computing))
+        return live
 
     def _prepare_retry(self, log: str) -> bool:
         """Change what `launch` yields, after a start that failed with this log. Return whether to start again."""
         return False
 
+    def _prepare_restart(self, live: LiveServer) -> bool:
+        """Change what `launch` yields, if the new server's flags do not suit the model. Return whether they changed."""
+        return False
+
     def _keep_retry(self) -> None:
-        """Record that the second start has succeeded."""
+        """Record the flags of a successful start, if they are not the first choice."""
         return
 
 
 @contextmanager
-def _explain_failures(live: LiveServer) -> Iterator[None]:
+def explain_failures(live: LiveServer) -> Iterator[None]:
     running, launch = live.running, live.running.launch
     log_start = running.job.log.stat().st_size
     try:

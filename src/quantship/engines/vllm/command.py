@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantship.api.fit import SizedModel
 from quantship.api.serve import ServeCommand, ServeQuestion
@@ -11,7 +11,7 @@ from quantship.core.machine import Machine, target_of
 from quantship.core.process import LOOPBACK
 from quantship.core.units import GIB
 from quantship.engines.vllm.memory import available_bytes, default_batch_tokens, default_share, plan_parallelism
-from quantship.engines.vllm.parsers import Registered, find_parsers, list_parser_flags
+from quantship.engines.vllm.parsers import FLAG_OF, Registered, find_parsers, list_parser_flags
 from quantship.engines.vllm.retry import KILLED, Flags, choose_retry
 from quantship.engines.vllm.sizing import (
     BATCH,
@@ -82,6 +82,11 @@ class Choice:
             return None
         jobs = 1 if self.question.machine.gpus and KILLED.search(log) else None
         return Choice(self.question, flags, self.sizing, jobs, is_retry=True)
+
+    def without_reasoning_parser(self) -> "Choice | None":
+        """Return None if the choice has none."""
+        flags = {flag: value for flag, value in self.flags.items() if flag != FLAG_OF["reasoning"]}
+        return replace(self, flags=flags, is_retry=True) if flags != self.flags else None
 
 
 def choose_flags(question: ServeQuestion, registered: Registered | None = None) -> Choice:

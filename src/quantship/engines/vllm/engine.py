@@ -20,6 +20,7 @@ from quantship.engines.vllm.command import choose_flags, plan_command, source_fi
 from quantship.engines.vllm.lint.lint import lint_release
 from quantship.engines.vllm.machine_setup import require_vllm_setup
 from quantship.engines.vllm.memory import fit_in_vllm
+from quantship.engines.vllm.parsers import PARSER_FLAGS
 from quantship.engines.vllm.recipe import render_serve_recipe
 from quantship.engines.vllm.server import VllmServer, apply_profile, force_thinking
 from quantship.engines.vllm.sizing import has_room
@@ -27,7 +28,7 @@ from quantship.engines.vllm.toolchain import LOCK, Vllm, ensure_vllm, vllm_is_bu
 from quantship.formats.gguf.format import GGUF
 from quantship.formats.modelopt.format import CHECKPOINT, as_export
 from quantship.recipe.model import VERSION_PATTERN, Recipe, VllmOrigin
-from quantship.recipe.profile import Profile, profiles_for
+from quantship.recipe.profile import Chosen, Profile, profiles_for, split_options
 from quantship.recipe.serve import EngineServing
 from quantship.serving.server import Traits
 from quantship.source.checkpoint import Checkpoint
@@ -140,6 +141,13 @@ class VllmEngine(Engine):
                 f"To serve with it, pass --recipe with `vllm.version: {release}`."
             )
         return recipe
+
+    def pin_parsers(self, recipe: Recipe, profile: Profile, chosen: Chosen) -> tuple[Recipe, Profile]:
+        parsers = [word for words in split_options(chosen.args) if words[0] in PARSER_FLAGS for word in words]
+        return (
+            recipe.model_copy(update={"vllm": recipe.vllm.model_copy(update={"parsers": "none"})}),
+            profile.model_copy(update={"args": (*profile.args, *parsers)}),
+        )
 
     def allow_list(self) -> AllowList:
         return ALLOW_LIST

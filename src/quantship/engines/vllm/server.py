@@ -28,7 +28,7 @@ from quantship.engines.vllm.command import (
 )
 from quantship.engines.vllm.decode_reads import count_decode_reads
 from quantship.engines.vllm.log import LOGGING_CONFIG, explain_failed_start, find_kernels
-from quantship.engines.vllm.parsers import PARSER_FLAGS
+from quantship.engines.vllm.parsers import PARSER_FLAGS, takes_answer_for_reasoning
 from quantship.engines.vllm.sizing import CONTEXT, has_room, is_text_only, spell_out
 from quantship.engines.vllm.toolchain import Vllm
 from quantship.formats.modelopt.export import Export, read_export_contents, read_headers
@@ -38,7 +38,7 @@ from quantship.recipe.variants import BASELINE
 from quantship.serving.decode_reads import DecodeReads
 from quantship.serving.dialect import TOKENIZE, Dialect
 from quantship.serving.launch import ALL_INTERFACES, Address, Launch
-from quantship.serving.owned import OwnedServer
+from quantship.serving.owned import LiveServer, OwnedServer, explain_failures
 from quantship.serving.profiles import add_thinking_flags, sets_template_thinking
 from quantship.serving.server import Needs, Traits, read_flag_template, read_folder_template
 from quantship.source.checkpoint import Checkpoint
@@ -106,7 +106,7 @@ class VllmServer(OwnedServer):
         self.recipe = recipe
         self.draft = draft
         self.store = store
-        self._retry: Chosen | None = None
+        self._retry: Choice | None = None
 
     @property
     def title(self) -> str:
@@ -155,7 +155,7 @@ class VllmServer(OwnedServer):
 
     @property
     def served_profile(self) -> Profile:
-        retry = self._retry or self._earlier_retry
+        retry = self._retry.chosen if self._retry else self._earlier_retry
         return self.profile.with_chosen(retry) if retry else self._planned_profile
 
     @cached_property
@@ -175,8 +175,8 @@ class VllmServer(OwnedServer):
         before = self.served_profile
         if self.profile.chosen or self._retry or self._earlier_retry or not (again := self._choice.after_failure(log)):
             return False
-        self._retry = again.chosen
-        added = [words for words in split_options(self._retry.args) if words not in split_options(before.args)]
+        self._retry = again
+        added = [words for words in split_options(again.chosen.args) if words not in split_options(before.args)]
         change = (
             f"with {' '.join(word for words in added for word in words)}"
             if added
@@ -185,9 +185,23 @@ class VllmServer(OwnedServer):
         progress.note(f"vLLM failed to start for {self.variant}. Trying once more {change}.")
         return True
 
+    def _prepare_restart(self, live: LiveServer) -> bool:
+        plain = (self._retry or self._choice).without_reasoning_parser()
+        if self.profile.chosen or self._earlier_retry or not plain:
+            return False
+        with explain_failures(live):
+            if not takes_answer_for_reasoning(live.client):
+                return False
+        self._retry = plain
+        progress.note(
+            f"{self.variant} answers without thinking, so vLLM's reasoning parser would return empty answers. "
+            "Restarting vLLM without the parser."
+        )
+        return True
+
     def _keep_retry(self) -> None:
         if self.store and self._retry:
-            self.store.run(self._describe_retry(self._retry), lambda _: None)
+            self.store.run(self._describe_retry(self._retry.chosen), lambda _: None)
 
     def with_profile(self, profile: Profile) -> "VllmServer":
         draft = self.draft if profile.speculative else None
@@ -201,7 +215,9 @@ class VllmServer(OwnedServer):
         return VllmServer(vllm, self.weights, self.recipe, bare, None, self.store)
 
     def with_forced_thinking(self) -> "VllmServer | None":
-        return self.with_profile(thinking) if (thinking := force_thinking(self.profile)) else None
+        # Flags that had to be changed for this server would not suit that one either.
+        profile = self.served_profile if self._retry or self._earlier_retry else self.profile
+        return self.with_profile(thinking) if (thinking := force_thinking(profile)) else None
 
     def inputs(self) -> dict[str, object]:
         machine = this_machine()
