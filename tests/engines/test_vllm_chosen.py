@@ -145,6 +145,13 @@ def test_the_thinking_server_starts_with_all_that_earlier_starts_have_changed(hy
     assert hybrid().with_forced_thinking().inputs() == server.with_forced_thinking().inputs()
 
 
+def test_a_vision_model_without_a_chat_template_keeps_room_for_its_encoder(hybrid, monkeypatch):
+    with_template = hybrid()._question.traits
+    monkeypatch.setattr(Checkpoint, "has_chat_template", False)
+    server = hybrid()
+    assert (with_template.can_see, server._question.traits.can_see, server.traits().can_see) == (True, True, False)
+
+
 def test_a_cpu_build_gets_no_gpu_sizes_and_is_not_reported_as_the_gpu(hybrid):
     gpu = hybrid()
     cpu = VllmServer(replace(gpu.vllm, version="0.16.0+cpu"), gpu.weights, Recipe(), DEFAULT)

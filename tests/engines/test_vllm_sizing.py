@@ -33,6 +33,7 @@ KV_CACHE = (
 BUSY = (
     "ValueError: Free memory on device cuda:0 (40.2/79.19 GiB) on startup is less than desired GPU memory utilization"
 )
+HEALTHY = "INFO Free memory on device (78.6/79.19 GiB) on startup. Desired GPU memory utilization is (0.9, 71 GiB).\n"
 TOO_LONG = "User-specified max_model_len (131072) is greater than the derived max_model_len (seq_length=4096.0 or"
 NO_BLOCKS = "ValueError: No available memory for the cache blocks."
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 896.00 MiB."
@@ -203,6 +204,8 @@ def test_the_context_stays_within_what_the_config_allows_by_default(tmp_path):
             TOO_LONG,
             {CONTEXT: 4096},
         ),
+        ("llama-8b", "h100", None, HEALTHY + OOM, {CONTEXT: 8192, SEQUENCES: 16, BATCH: 2048}),
+        ("llama-8b", "h100", f"{CONTEXT} 64K {BATCH} 8192", TOO_LONG + OOM, {SEQUENCES: 16}),
         ("llama-8b", "h100", f"{SHARE} 0.9", BUSY, None),
         ("llama-70b", "b200", None, BUSY, None),
         ("llama-8b", "h100", f"{CONTEXT} 64K {BATCH} 8192 {SEQUENCES} 64", OOM, None),

@@ -159,7 +159,7 @@ def source_fits(recipe: Recipe, source: Source, machine: Machine) -> bool:
     if not (model and has_known_gpu_memory(machine)):
         return all(_fits_roughly(source, model, spell_out(profile), machine) for profile in profiles)
     template = read_source_template(source)
-    traits = Traits(source.context_tokens, bool(template), bool(template) and source.has_vision, template)
+    traits = Traits(source.context_tokens, bool(template), source.has_vision, template)
     questions = [ServeQuestion(model, traits, profile, recipe, machine, None) for profile in profiles]
     return not any(choose_sizes(question, _drop_defaults(question)).problem for question in questions)
 

@@ -26,7 +26,8 @@ from quantship.recipe.profile import Profile
 Flags = Mapping[str, object]
 _BAD_PARSER = re.compile(r"cannot be used with the tokenizer of|[Pp]arser could not locate")
 _DERIVED_LENGTH = re.compile(r"is greater than the derived max_model_len \(\w+=(\d+)")
-_FREE_MEMORY = re.compile(r"Free memory on device [^(]*\(([\d.]+)/([\d.]+) GiB\) on startup")
+# A healthy start logs the same words, up to "startup".
+_FREE_MEMORY = re.compile(r"Free memory on device [^(]*\(([\d.]+)/([\d.]+) GiB\) on startup is less than")
 _LONGEST = re.compile(r"the estimated maximum model length is (\d+)")
 _MAMBA_BLOCKS = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
 _NO_CACHE = re.compile(r"larger than the available KV cache|No available memory for the cache blocks|Cannot auto-fit")
@@ -53,8 +54,9 @@ def _choose_changes(question: ServeQuestion, profile: Profile, flags: Flags, log
     def keep_open(changes: Flags) -> Flags:
         return {flag: value for flag, value in changes.items() if profile.value_of(flag) is None}
 
-    if match := _DERIVED_LENGTH.search(log):
-        return keep_open({CONTEXT: int(match[1])})
+    # For the recipe's own length, this may be only the warning that VLLM_ALLOW_LONG_MAX_MODEL_LEN leaves.
+    if (match := _DERIVED_LENGTH.search(log)) and CONTEXT in flags:
+        return {CONTEXT: int(match[1])}
     if matches := _FREE_MEMORY.findall(log):
         share = math.floor(100 * min(float(free) / float(total) for free, total in matches)) / 100 - 0.02
         if share <= 0 or profile.value_of(SHARE):

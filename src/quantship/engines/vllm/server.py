@@ -113,9 +113,7 @@ class VllmServer(OwnedServer):
         return "vLLM"
 
     def traits(self) -> Traits:
-        own = self._model_traits
-        # A profile's template can make a chat model of one that has none.
-        return apply_profile(replace(own, can_see=self._source.has_vision), self.served_profile)
+        return apply_profile(self._model_traits, self.served_profile)
 
     @cached_property
     def _model_traits(self) -> Traits:
@@ -124,8 +122,8 @@ class VllmServer(OwnedServer):
             context_tokens, is_chat = contents.context_tokens, contents.has_chat_template
         else:
             context_tokens, is_chat = self.weights.source.context_tokens, self.weights.has_chat_template
-        can_see = is_chat and self._source.has_vision
-        return Traits(context_tokens, is_chat, can_see, read_folder_template(self.weights.folder))
+        # vLLM loads the vision encoder even without a chat template.
+        return Traits(context_tokens, is_chat, self._source.has_vision, read_folder_template(self.weights.folder))
 
     @cached_property
     def _source(self) -> Source:
