@@ -83,7 +83,10 @@ def _parse_device(kind: str) -> Device:
     targets = {name: target for name, target in known_targets().items() if target.memory_gib}
     for name, target in targets.items():
         if re.sub(r"[\W_]", "", kind) in (name.replace("-", ""), name.removeprefix("rtx-")):
-            return Device(name, round((target.memory_gib or 0) * GIB), target.unified_memory)
+            size = round((target.memory_gib or 0) * GIB)
+            if target.typical and target.typical.memory_mib:  # NVML's figure, as on the real GPU and in `plan`
+                size = target.typical.memory_mib * MIB
+            return Device(name, size, target.unified_memory)
     raise InputError(
         f"--gpus names {kind or 'nothing'}, which is neither a size with a unit nor a known GPU.",
         f"{did_you_mean(kind, targets)}{_EXAMPLES} The known GPUs are {', '.join(targets)}.",
