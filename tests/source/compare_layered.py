@@ -37,7 +37,7 @@ def compare(folder):
         "failure": describe_failure(layered),
         "loads as the whole": loads_as_the_whole(folder),
     }
-    in_memory = layered_model.from_whole(whole)
+    in_memory = layered_model.from_whole(whole, REQUEST)
     logits = in_memory.map(lambda tokens: in_memory.compute_logits(tokens, 0, 250), CHUNKS)
     return result | {"difference in memory": float(np.abs(np.array(logits) - np.array(by_layer)).max())}
 

@@ -106,7 +106,7 @@ def quantize(
         "layers": sha256_json(sorted(layers.units)),
         "calibration text": text_inputs,
         "Python packages": modelopt.packages_key,
-        "method": 9,
+        "method": 10,
     }
     output = store.run(Step("quantize", checkpoint.name, variant, inputs, _lock_devices), run)
     files = {name.removeprefix(f"{_EXPORT}/"): file for name, file in output.files.items() if name != _CALIBRATION}
@@ -156,7 +156,8 @@ def _lock_devices() -> AbstractContextManager[object]:
 def describe_calibration(export: Export) -> dict[str, JsonValue]:
     calibration = export.calibration
     assert calibration
-    facts = calibration.model_dump(mode="json", exclude={"unreached_experts", "uncalibrated_experts", "ending"})
+    left_out = {"unreached_experts", "uncalibrated_experts", "ending", "text_ends_before_cap"}
+    facts = calibration.model_dump(mode="json", exclude=left_out)
     return facts | {"experts_reached": calibration.experts - len(calibration.unreached_experts)}
 
 

@@ -55,6 +55,8 @@ class Calibration(Frozen):
     """The part of `tokens` that the model wrote itself."""
     ending: Literal["usual", "complete", "limit", "no gain", "size", "failure"] = "usual"
     """Why the text was not extended further. `usual` if it needed no extension."""
+    text_ends_before_cap: bool = False
+    """Unused. The reports that earlier versions stored have this key."""
 
 
 @dataclass(frozen=True)

@@ -60,8 +60,10 @@ class LayerLoop:
     def __init__(self, model: Any, layers: list[Any], batches: list[list[list[int]]]) -> None:
         self.model, self.layers, self.device = model, layers, model.get_input_embeddings().weight.device
         self.batches = [_Batch(torch.tensor(batch)) for batch in batches]
-        accepted = inspect.signature(model.forward).parameters
-        self.options = {key: value for key, value in (("use_cache", False), ("logits_to_keep", 1)) if key in accepted}
+        # Some vision models take use_cache only among their **kwargs. A cache would carry state into a call's next run.
+        self.options: dict[str, Any] = {"use_cache": False}
+        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+            self.options["logits_to_keep"] = 1
         self.finished: list[Any] = []
         self.batch = self.batches[0]
         self.last_output: Any = None
@@ -73,6 +75,8 @@ class LayerLoop:
             layer = calls[0].module
             if layer in self.finished:
                 raise NotImplementedError("it runs a decoder layer more than once")
+            for batch in self.batches:
+                batch.last_output = None  # the calls have their own copy
             yield layer, calls
             for batch, call in zip(self.batches, calls, strict=True):
                 batch.last_output = call.output

@@ -74,7 +74,7 @@ class LayeredModel:
     The parameters stay the same objects throughout. Embeddings, the output head and all vectors are always loaded.
     """
 
-    def __init__(self, model: Any, reader: CheckpointReader | MemoryReader) -> None:
+    def __init__(self, model: Any, reader: CheckpointReader | MemoryReader, memory_bytes: int) -> None:
         self.model, self._reader = model, reader
         self._matrices = reader.detach_matrices()
         self.layers = [layer for layer, matrices in self._matrices.items() if matrices]
@@ -82,7 +82,7 @@ class LayeredModel:
         """How many times a layer has been read."""
         self._loaded: Any = None
         self._edit: Callable[[list[Any]], None] = lambda _: None
-        self.device = self._choose_device()
+        self.device = self._choose_device(memory_bytes)
         # One for all: small allocations that stay would split the freed blocks, which could then not be reused.
         self._nothing = torch.empty(0, device=self.device)
         with allocating_weights():
@@ -196,10 +196,10 @@ class LayeredModel:
             weight.data = self._nothing
         self._loaded = None
 
-    def _choose_device(self) -> Any:
+    def _choose_device(self, memory_bytes: int) -> Any:
         weights = sum(weight.numel() for weight in self.model.parameters())
         weights += max(map(self._reader.count_weights, self.layers), default=0)
-        return source_model.device() if source_model.has_gpu_room(4 * weights) else torch.device("cpu")
+        return source_model.device() if source_model.has_gpu_room(4 * weights, memory_bytes) else torch.device("cpu")
 
     def _widen(self, values: Any) -> Any:
         moved = values.to(self.device)
@@ -215,7 +215,7 @@ def open_layered(checkpoint: Path, request: Request) -> LayeredModel:
         try:
             with reader.leaving_out_layers():
                 model = source_model.load(checkpoint, request, torch.float32)
-            return LayeredModel(model, reader)
+            return LayeredModel(model, reader, request["memory"])
         except (AttributeError, ImportError, TypeError) as error:
             # A recipe may pin an older transformers, which has another loader.
             print(f"The model is loaded whole, since reading it by layer failed: {error!r}")
@@ -223,8 +223,8 @@ def open_layered(checkpoint: Path, request: Request) -> LayeredModel:
         raise MemoryError(
             "This transformers cannot read the checkpoint by layer, and the model does not fit in memory."
         )
-    return from_whole(source_model.load(checkpoint, request))
+    return from_whole(source_model.load(checkpoint, request), request)
 
 
-def from_whole(model: Any) -> LayeredModel:
-    return LayeredModel(model, MemoryReader(model))
+def from_whole(model: Any, request: Request) -> LayeredModel:
+    return LayeredModel(model, MemoryReader(model), request["memory"])

@@ -89,12 +89,19 @@ def require_all_weights(report: dict[str, Any]) -> None:
         raise ValueError(f"the checkpoint has no weights for {missing[0]}")
 
 
-def fits_the_gpu(model: Any) -> bool:
-    return has_gpu_room(sum(weight.nbytes for weight in model.parameters()))
+def fits_the_gpu(model: Any, memory_bytes: int) -> bool:
+    return has_gpu_room(sum(weight.nbytes for weight in model.parameters()), memory_bytes)
 
 
-def has_gpu_room(weight_bytes: int) -> bool:
-    return bool(torch.cuda.is_available() and weight_bytes <= SHARE_FOR_WEIGHTS * torch.cuda.mem_get_info()[0])
+def has_gpu_room(weight_bytes: int, memory_bytes: int) -> bool:
+    return bool(torch.cuda.is_available() and weight_bytes <= SHARE_FOR_WEIGHTS * count_free_gpu_bytes(memory_bytes))
+
+
+def count_free_gpu_bytes(memory_bytes: int, index: int = 0) -> int:
+    """An integrated GPU has the free main memory, `memory_bytes`. CUDA would count the page cache there as taken."""
+    if torch.cuda.get_device_properties(index).is_integrated:
+        return memory_bytes
+    return int(torch.cuda.mem_get_info(index)[0])
 
 
 def layers_of(module: Any) -> Iterator[Any]:

@@ -37,7 +37,7 @@ def prompt_ids(tokenizer: Any, prompt: str, is_chat: bool) -> list[int]:
 def work(checkpoint: Path, request: dict[str, Any]) -> dict[str, Any]:
     tokenizer = render_corpus.load_tokenizer(checkpoint, request["allow_code"])
     model = source_model.load(checkpoint, request)
-    if source_model.fits_the_gpu(model):
+    if source_model.fits_the_gpu(model, request["memory"]):
         model.to(source_model.device())
     declared = model.generation_config.eos_token_id
     stops = sorted({tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None})

@@ -40,7 +40,7 @@ def load(model_class: Any, checkpoint: Path, request: Request, **options: Any) -
     source_model.require_all_weights(
         {"missing_keys": [k for k in report["missing_keys"] if not k.startswith("pooler")]}
     )
-    return model.eval().to(source_model.device() if source_model.fits_the_gpu(model) else "cpu")
+    return model.eval().to(source_model.device() if source_model.fits_the_gpu(model, request["memory"]) else "cpu")
 
 
 def apply_dense(folder: Path, vectors: Any) -> Any:

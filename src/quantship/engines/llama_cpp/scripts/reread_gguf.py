@@ -63,7 +63,8 @@ def work(_: Path, request: dict[str, Any]) -> dict[str, Any]:
         path.parent, gguf_file=path.name, vocab_size=vocab_size, dtype=torch.float32, output_loading_info=True
     )
     source_model.require_all_weights(report)
-    return {"kld": layered_model.from_whole(model.eval()).measure_kld(reference), "unread": list_ignored(path)}
+    layered = layered_model.from_whole(model.eval(), request)
+    return {"kld": layered.measure_kld(reference), "unread": list_ignored(path)}
 
 
 if __name__ == "__main__":

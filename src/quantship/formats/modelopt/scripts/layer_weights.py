@@ -41,11 +41,7 @@ def load_model(checkpoint: Path, allow_code: bool) -> Any:
 
 
 def list_gpu_room(memory_bytes: int) -> list[int]:
-    """List each GPU's free bytes. An integrated one uses the main memory, where CUDA counts the page cache as taken."""
-    return [
-        memory_bytes if torch.cuda.get_device_properties(index).is_integrated else torch.cuda.mem_get_info(index)[0]
-        for index in range(torch.cuda.device_count())
-    ]
+    return [source_model.count_free_gpu_bytes(memory_bytes, index) for index in range(torch.cuda.device_count())]
 
 
 class LayerWeights:

@@ -32,7 +32,7 @@ def measure(checkpoint: Path, request: source_model.Request) -> dict[str, Any]:
     if sum(match.matrix.rows * match.matrix.width for match in matches) < request["least_weights"]:
         return {"tensors": {}}
     weights = {match.weight: weights[match.weight] for match in matches}
-    free = torch.cuda.mem_get_info()[0] if device.type == "cuda" else request["memory"]
+    free = source_model.count_free_gpu_bytes(request["memory"]) if device.type == "cuda" else request["memory"]
     cache_bytes = min(request["cache_bytes"], free - request["needs_bytes"])
     products = curvature.Products(weights, request["hessian_block"], cache_bytes, device)
     _move_other_tensors(model, products, device)
