@@ -67,7 +67,7 @@ def test_an_unknown_engine_exits_2_and_lists_the_engines(name):
 
 
 def test_our_own_bug_exits_3_and_keeps_the_traceback_in_a_log(monkeypatch):
-    monkeypatch.setattr(plan, "make_plan", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(plan, "read_request", lambda *_, **__: 1 / 0)
     result = invoke("plan", "org/model")
     assert result.exit_code == 3
     assert "Traceback" not in result.stderr

@@ -111,6 +111,10 @@ def layers_of(module: Any) -> Iterator[Any]:
         yield from [child] if is_layer else layers_of(child)
 
 
+def is_shortage(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(words in str(error) for words in _SHORTAGES)
+
+
 def run(work: Callable[[Path, Request], dict[str, Any]]) -> None:
     """Run `work` as SCRIPT CHECKPOINT REQUEST, and write its result, or transformers' error, to result.json."""
     checkpoint, request = Path(sys.argv[1]), json.loads(Path(sys.argv[2]).read_bytes())
@@ -119,7 +123,7 @@ def run(work: Callable[[Path, Request], dict[str, Any]]) -> None:
         with torch.no_grad():
             result = work(checkpoint, request)
     except Exception as error:
-        if isinstance(error, MemoryError) or any(words in str(error) for words in _SHORTAGES):
+        if is_shortage(error):
             raise
         traceback.print_exc()
         kind = next((name for known, name in _REFUSALS.items() if isinstance(error, known)), "other")

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from quantship.core.errors import InputError
-from quantship.core.units import GIB
+from quantship.core.units import GIB, MIB
 from quantship.formats.gguf.tune.goal import Bits, Kld, Size, Stock, parse_goal
 from quantship.pipeline.estimate.sizes import estimate_release
 from quantship.pipeline.plan import make_plan
@@ -49,7 +49,8 @@ def test_a_goal_is_parsed_from_loose_spellings(typed, name, goal):
 
 def test_a_gpu_goal_includes_a_context_length():
     goal = parse_goal(canonical_name("tuned:2xRTX_4090+16gb@32K"))
-    assert ([gpu.memory_bytes // GIB for gpu in goal.gpus], goal.context_tokens) == ([24, 24, 16], 32768)
+    assert [gpu.memory_bytes // MIB for gpu in goal.gpus] == [24564, 24564, 16384]  # as NVML reports a 4090
+    assert goal.context_tokens == 32768
 
 
 def test_a_recipes_goals_may_contain_spaces_or_be_mappings(source, tmp_path):

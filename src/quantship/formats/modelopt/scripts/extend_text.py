@@ -22,6 +22,7 @@ from quantship.formats.modelopt.scripts.layer_weights import LayerWeights, Reque
 from quantship.formats.modelopt.scripts.routed_experts import find_experts
 from quantship.source.scripts.calibration import Float32Products, cut_into_chunks, group_into_batches, read_chunks
 from quantship.source.scripts.layer_loop import LayerLoop, move
+from quantship.source.scripts.source_model import is_shortage
 
 _MOST_CHUNKS_PER_PASS = 128
 # A template's system prompt is the same in every prompt, and reaches no new expert.
@@ -88,7 +89,17 @@ class Writer:
             model._optimize_model_for_decode = contextlib.nullcontext
 
     def write(self, prompts: list[str], seed: int) -> list[int]:
-        """Return the tokens of all prompts, each with its answer."""
+        """Return the tokens of all prompts, each with its answer. A batch that the GPU has no room for is halved."""
+        try:
+            return self._write_batch(prompts, seed)
+        except torch.OutOfMemoryError:
+            if len(prompts) == 1:
+                raise
+        # Outside the handler, whose traceback keeps the failed batch's tensors alive.
+        half = len(prompts) // 2
+        return self.write(prompts[:half], seed) + self.write(prompts[half:], seed)
+
+    def _write_batch(self, prompts: list[str], seed: int) -> list[int]:
         rows = self._encode(prompts)
         width, device = max(map(len, rows)), self.weights.device
         ids = torch.tensor([[self.padding] * (width - len(row)) + row for row in rows], device=device)
@@ -169,7 +180,7 @@ def read_own_text(coverage: Coverage, checkpoint: Path, request: Request) -> str
         try:
             tokens = writer.write(prompts, seed=number)
         except Exception as error:  # a checkpoint's own code is often too old for transformers' caches
-            if isinstance(error, MemoryError | OSError) or "memory" in str(error):
+            if isinstance(error, OSError) or is_shortage(error):
                 raise
             traceback.print_exc()
             return "failure"
