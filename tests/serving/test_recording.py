@@ -160,7 +160,11 @@ def test_an_endless_answer_is_cut_off():
         assert "had not ended after 64 MiB" in send(server.url).streams[0].reply.error
 
 
-def test_ctrl_c_closes_the_connections():
+def test_ctrl_c_closes_the_connections(request):
+    # A shell's background job, such as a lane of .ci/run, starts with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def script(_):
         if len(server.requests) == 1:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
