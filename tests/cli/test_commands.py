@@ -102,6 +102,7 @@ def test_ui_refuses_a_port_that_is_taken():
 
 
 @pytest.mark.real
+@pytest.mark.long
 def test_an_mlflow_server_that_is_down_loses_nothing(default_release, session):
     env = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
     # A proxy must not come between us and the embedded Prefect server.

@@ -81,6 +81,7 @@ def test_a_deep_verification_downloads_and_gates_again(published, session):
     assert any(": pass with --depth quick" in finding["message"] for finding in result.document["findings"])
 
 
+@pytest.mark.long
 def test_a_deep_verification_fails_what_the_gate_now_rejects(published, session):
     recipe = session.recipe_file({**QUICK, "gate": {"depth": "quick", "limits": {"max_kld": 0.001}}})
     result = session.run("verify", GGUF, "--deep", "--recipe", recipe, "--json", env=published[1])
@@ -107,6 +108,7 @@ def test_a_sigkill_in_mid_publication_leaves_nothing_partial_and_a_rerun_finishe
     assert session.run("verify", repo, "--json", env=env).document["findings"] == []
 
 
+@pytest.mark.long
 def test_low_disk_mode_keeps_the_variant_only_on_the_hub(published, session):
     hub, env, _ = published
     hub.owners.add("lean")

@@ -8,12 +8,13 @@ import subprocess
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import quantship
 from quantship.api.formats import Context
-from quantship.api.stages import Origin
+from quantship.api.stages import Origin, StageContext, Trial
 from quantship.core.errors import InputError, QuantshipError
 from quantship.core.process import tool_environment
 from quantship.core.store import Store
@@ -31,6 +32,7 @@ from quantship.source.checkpoint import fetch_checkpoint, tidy_checkpoint
 from quantship.source.task import Retrieval
 from quantship.source.tensors import read_entries
 from quantship.stages.blame import ask_source
+from quantship.stages.fidelity.source_reference import compute_source_reference
 from quantship.stages.fine_tune.text import cut_windows
 from quantship.stages.retrieval import outputs
 from tests.support.files import safetensors
@@ -107,6 +109,8 @@ def test_no_tool_runs_a_checkpoints_code_unless_it_is_allowed(own, llama, untidy
     context = Context(store, request.recipe, checkpoint, Corpus(None, replace(corpus.evaluation, chunks=1)))
     CHECKPOINT.make_emulator(CHECKPOINT.open(own.home, export), context)(llama, None)
     origin = Origin(checkpoint, lambda: llama, allow_code=False)
+    trial = Trial("NVFP4", SimpleNamespace(stop=lambda: None), source_text=context.corpus.evaluation)
+    compute_source_reference(StageContext(store, request.recipe.gate, origin, trial))
     cut_windows(store, origin, [[{"text": "Why not?"}]], 8, Traits(512, False, False))
     outputs.ask_source(store, origin, Retrieval(task="embedding", pooling="mean"), outputs.Texts(["Why?"], [], []))
 
