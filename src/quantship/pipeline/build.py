@@ -19,7 +19,7 @@ from quantship.pipeline.estimate.sizes import estimate_release, require_disk
 from quantship.pipeline.estimate.stages import list_stages
 from quantship.pipeline.outcome import Outcome
 from quantship.pipeline.plan import Plan
-from quantship.pipeline.unserved import converts_only_for_proxies
+from quantship.pipeline.unserved import ONLY_IN_TRANSFORMERS, converts_only_for_proxies
 from quantship.recipe.variants import BASELINE
 from quantship.registry import BASELINE_FORMAT, FORMATS, format_of, format_of_artifact
 from quantship.source.checkpoint import Checkpoint, fetch_checkpoint, prepare_checkpoint
@@ -64,7 +64,7 @@ def set_up(plan: Plan, store: Store, *, builds: bool = True) -> Setup:
         except UnsupportedError as error:
             if not converts_only_for_proxies(plan.engines, plan.variants.names):
                 raise
-            progress.note(f"{error.cause} The variants will be compared with the source in transformers only.")
+            progress.note(f"{error.cause} {ONLY_IN_TRANSFORMERS}")
             obstacles = {}
         plan = replace(plan, variants=plan.variants.without(obstacles))
     require_matching_tensors(store, plan.source)  # again, since a first release has only now installed torch

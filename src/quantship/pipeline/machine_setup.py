@@ -11,7 +11,7 @@ from quantship.registry import BASELINE_FORMAT, FORMATS, format_of
 
 
 def require_setup(recipe: Recipe, to_build: Collection[str], engines: Collection[Engine]) -> None:
-    """Raise one InputError with all that keeps this machine from building the variants and running the engines."""
+    """Raise one InputError that lists every driver or compiler problem of the formats and engines in use."""
     machine, problems = this_machine(), Problems()
     needed = [format_of(name) for name in to_build]
     if any(engine.loads(BASELINE_FORMAT) for engine in engines):

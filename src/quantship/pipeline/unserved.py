@@ -14,6 +14,8 @@ from quantship.recipe.variants import BASELINE
 from quantship.registry import BASELINE_FORMAT, format_of
 from quantship.stages.measuring import compute_needs
 
+ONLY_IN_TRANSFORMERS = "The variants will be compared with the source in transformers only."
+
 
 def converts_only_for_proxies(engines: Engines, variants: Collection[str]) -> bool:
     """Whether each variant has an engine that needs no conversion, so that a model that has none can be released."""

@@ -62,9 +62,9 @@ class Round:
     cpu_seconds: float = 0
     """The CPU time of the one thread that reads all the streams."""
     lag_seconds: float = 0
-    """The time that this thread lost in long pauses, while tokens may have waited to be read."""
+    """The total length of the long pauses in which no stream was read."""
     queued_seconds: float = 0
-    """The time in which it had work, but waited for a core."""
+    """The time that the reading thread was runnable, but waited for a CPU core."""
 
 
 class Client:

@@ -169,7 +169,7 @@ class RecordedAnswer(Answer):
 
 
 class Batch:
-    """Sends its requests at the same moment, from a background thread. The first that fails ends the others."""
+    """A group of streamed requests, sent at once from a background thread. One failed request cancels the rest."""
 
     def __init__(self, http: httpx.Client, route: str, requests: Sequence[dict[str, Any]]) -> None:
         self.answers = [RecordedAnswer(http, route, request, self, len(requests)) for request in requests]
@@ -178,11 +178,11 @@ class Batch:
         self.seconds = 0.0
         """The time from the first request until the last answer had arrived."""
         self.cpu_seconds = 0.0
-        """The CPU time of the reading thread in that time."""
+        """The CPU time that the socket-reading thread used during the batch."""
         self.queued_seconds = 0.0
-        """The time in which the thread had work, but waited for a core."""
+        """The time that the socket-reading thread was runnable, but waited for a CPU core."""
         self.lag_seconds = 0.0
-        """The sum of the long pauses in that time, in which the thread did not read its sockets."""
+        """The total length of the long pauses in which no socket was read."""
         self.buffer = memoryview(bytearray(_READ_BYTES))
         self.started, self._all_connected, self._all_received = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._connected: set[object] = set()
@@ -291,7 +291,7 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
 
 
 def _read_queued_seconds() -> float:
-    """Read how long this thread has waited for a core. Only Linux says."""
+    """Return this thread's total wait for a CPU core, from Linux's scheduler statistics. 0 on other systems."""
     with suppress(OSError, ValueError, IndexError):
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     return 0

@@ -24,6 +24,7 @@ from quantship.engines.vllm.sizing import (
     spell_out,
 )
 from quantship.formats.modelopt.estimate import detect_quantization, size_checkpoint
+from quantship.formats.modelopt.export import Export, read_headers
 from quantship.memory.layout import Workload, layout_of_size, usual_context
 from quantship.memory.split import gpus_of
 from quantship.recipe.model import ModelOptSettings, Recipe
@@ -31,6 +32,7 @@ from quantship.recipe.profile import Chosen, Profile, profiles_for
 from quantship.recipe.serve import ServeSettings
 from quantship.recipe.variants import BASELINE
 from quantship.serving.server import Traits, read_flag_template, read_source_template
+from quantship.source.checkpoint import Checkpoint
 from quantship.source.source import Source
 from quantship.source.tensors import read_entries
 
@@ -39,6 +41,16 @@ DEFAULT_ARGS = ServeSettings().vllm.args
 _ROOM_FOR_WEIGHTS = 0.8
 _JOB_BYTES = 5 * GIB  # one nvcc process, on FlashInfer's CUTLASS kernels
 _PROCESS_BYTES = 8 * GIB  # vLLM's Python processes, quantship and the system
+
+
+def open_weights(weights: Export | Checkpoint) -> Source:
+    """Describe the folder that vLLM loads as a Source, so that its config and tensor headers can be read."""
+    if isinstance(weights, Checkpoint):
+        return weights.on_disk
+    headers = read_headers(weights)
+    shards = sorted({tensor.path.name for tensor in headers.tensors.values()})
+    sizes = {name: file.size_bytes for name, file in weights.files.items()}
+    return Source(weights.model, weights.folder, sizes, tuple(shards), headers.config)
 
 
 def size_weights(source: Source) -> SizedModel | None:

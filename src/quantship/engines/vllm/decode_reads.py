@@ -3,21 +3,23 @@
 from dataclasses import replace
 
 from quantship.core.errors import InputError
+from quantship.engines.vllm.command import open_weights
 from quantship.formats.modelopt.estimate import detect_quantization, size_checkpoint
-from quantship.formats.modelopt.export import Export, read_headers
+from quantship.formats.modelopt.export import Export
 from quantship.formats.tensor_names import experts_of, is_tower
 from quantship.recipe.model import ModelOptSettings
 from quantship.recipe.profile import Profile
 from quantship.recipe.variants import BASELINE
 from quantship.serving.decode_reads import DecodeReads
 from quantship.source.checkpoint import Checkpoint
-from quantship.source.source import Source, experts_per_layer
-from quantship.source.tensors import Entries, Entry, read_entries
+from quantship.source.source import experts_per_layer
+from quantship.source.tensors import read_entries
 
 
 def count_decode_reads(weights: Export | Checkpoint, started: Profile) -> DecodeReads | None:
     """`started` has the flags that the server runs with. Return None where they leave the reads unknown."""
-    source, entries = _read_entries(weights)
+    source = open_weights(weights)
+    entries = read_entries(source) or {}
     variant = detect_quantization(source, entries) or BASELINE
     try:
         model = size_checkpoint(variant, source, entries, ModelOptSettings())
@@ -45,11 +47,3 @@ def count_decode_reads(weights: Export | Checkpoint, started: Profile) -> Decode
     reads = DecodeReads(model.layout, expert_bytes=expert_bytes, experts=experts)
     cache_types = ("F8_E4M3", "F8_E4M3") if is_fp8 else reads.cache_types
     return replace(reads, cache_types=cache_types, tensor_parallel=tensor, batches=pipeline * data)
-
-
-def _read_entries(weights: Export | Checkpoint) -> tuple[Source, Entries]:
-    if isinstance(weights, Checkpoint):
-        return weights.on_disk, read_entries(weights.on_disk) or {}
-    headers = read_headers(weights)
-    entries = {name: Entry(each.dtype, each.shape, each.size_bytes) for name, each in headers.tensors.items()}
-    return Source(weights.model, weights.folder, {}, (), headers.config), entries

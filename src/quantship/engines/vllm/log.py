@@ -36,6 +36,8 @@ _ARCHITECTURE = re.compile(
 _NEEDS_CODE = re.compile(r"contains custom code which must be executed|requires you to execute the configuration file")
 _OLD_GPU = re.compile(r"is not supported for the current GPU")
 # Problems with the machine or the profile: a log pattern, the cause and the next step. The first match is used.
+BAD_PARSER = r"cannot be used with the tokenizer of|[Pp]arser could not locate"
+COMPILER_KILLED = r"\[code=137\]|Killed signal terminated program|died due to signal 9"
 _FAILURES = (
     (
         r"Failed to infer device type|No CUDA GPUs are available|driver on your system is too old",
@@ -49,12 +51,12 @@ _FAILURES = (
         "or set vllm.image in the recipe to vLLM's official container image.",
     ),
     (
-        r"\[code=137\]|Killed signal terminated program|died due to signal 9",
+        COMPILER_KILLED,
         "A compiler that vLLM started was killed, most likely because memory ran out.",
         "Stop other programs, or set MAX_JOBS to 1 in the recipe's serve.vllm.env.",
     ),
     (
-        r"cannot be used with the tokenizer of|[Pp]arser could not locate",
+        BAD_PARSER,
         "vLLM's tool-call or reasoning parser does not suit the model's tokenizer.",
         "Correct --tool-call-parser or --reasoning-parser in the recipe's serve.vllm.",
     ),

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from quantship.api.serve import ServeQuestion
+from quantship.engines.vllm.log import BAD_PARSER, COMPILER_KILLED
 from quantship.engines.vllm.parsers import FLAG_OF, PARSER_FLAGS
 from quantship.engines.vllm.sizing import (
     BATCH,
@@ -24,7 +25,6 @@ from quantship.engines.vllm.sizing import (
 from quantship.recipe.profile import Profile
 
 Flags = Mapping[str, object]
-_BAD_PARSER = re.compile(r"cannot be used with the tokenizer of|[Pp]arser could not locate")
 _DERIVED_LENGTH = re.compile(r"is greater than the derived max_model_len \(\w+=(\d+)")
 # A healthy start logs the same words, up to "startup".
 _FREE_MEMORY = re.compile(r"Free memory on device [^(]*\(([\d.]+)/([\d.]+) GiB\) on startup is less than")
@@ -33,7 +33,7 @@ _MAMBA_BLOCKS = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
 _NO_CACHE = re.compile(r"larger than the available KV cache|No available memory for the cache blocks|Cannot auto-fit")
 _OUT_OF_MEMORY = re.compile(r"(?i)out of memory|OutOfMemoryError|not enough GPU memory|can't allocate memory")
 # The kernel's OOM killer took vLLM, a worker or a compiler.
-KILLED = re.compile(r"\(SIGKILL\)|exit ?code:? -9\b|\[code=137\]|Killed signal terminated program|died due to signal 9")
+KILLED = re.compile(r"\(SIGKILL\)|exit ?code:? -9\b|" + COMPILER_KILLED)
 _MARGIN = 0.9  # vLLM's figures vary a little between starts, and shrink again after it has captured CUDA graphs
 _FEW_SEQUENCES = 16
 _UNIFIED_STEP = 0.1
@@ -42,7 +42,7 @@ _UNIFIED_STEP = 0.1
 def choose_retry(question: ServeQuestion, profile: Profile, flags: Flags, log: str) -> Flags | None:
     """Return what to add to `profile` in place of `flags`, or None if other flags would not help."""
     profile = spell_out(profile)
-    if _BAD_PARSER.search(log):
+    if re.search(BAD_PARSER, log):
         faulty = (FLAG_OF["reasoning"],) if "reasoning parser could not locate" in log else PARSER_FLAGS
         again = {flag: value for flag, value in flags.items() if flag not in faulty}
     else:

@@ -24,6 +24,7 @@ from quantship.engines.vllm.command import (
     build_command,
     choose_flags,
     inherit_settings,
+    open_weights,
     size_weights,
 )
 from quantship.engines.vllm.decode_reads import count_decode_reads
@@ -31,7 +32,7 @@ from quantship.engines.vllm.log import LOGGING_CONFIG, explain_failed_start, fin
 from quantship.engines.vllm.parsers import PARSER_FLAGS, takes_answer_for_reasoning
 from quantship.engines.vllm.sizing import CONTEXT, has_room, is_text_only, spell_out
 from quantship.engines.vllm.toolchain import Vllm
-from quantship.formats.modelopt.export import Export, read_export_contents, read_headers
+from quantship.formats.modelopt.export import Export, read_export_contents
 from quantship.recipe.model import Recipe
 from quantship.recipe.profile import Chosen, Profile, split_options
 from quantship.recipe.variants import BASELINE
@@ -127,12 +128,7 @@ class VllmServer(OwnedServer):
 
     @cached_property
     def _source(self) -> Source:
-        if not isinstance(export := self.weights, Export):
-            return export.on_disk
-        headers = read_headers(export)
-        weights = sorted({tensor.path.name for tensor in headers.tensors.values()})
-        sizes = {name: file.size_bytes for name, file in export.files.items()}
-        return Source(export.model, export.folder, sizes, tuple(weights), headers.config)
+        return open_weights(self.weights)
 
     @cached_property
     def _question(self) -> ServeQuestion:

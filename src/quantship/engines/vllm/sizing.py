@@ -189,7 +189,7 @@ class Budget:
         return round((read_decimal(self.profile, "--cpu-offload-gb") or 0) * GIB)
 
     def _list_usage(self, split: Split, needs: Needs) -> list[tuple[DeviceUsage, int]]:
-        """Return the memory use of each GPU, with the bytes that it has left for the KV cache and the states."""
+        """Return each GPU's memory use, and the bytes left on it for the KV cache and the Mamba state."""
         profile, count = self.profile, math.prod(split)
         is_wide = profile.value_of("--dtype") in ("float32", "float")
         dtype = profile.value_of("--kv-cache-dtype") or "auto"

@@ -48,9 +48,9 @@ class Calibration(Frozen):
     """The number of experts with quantized inputs, over all layers. Only these need calibration text."""
     unreached_experts: tuple[str, ...]
     uncalibrated_experts: tuple[str, ...] = ()
-    """The unreached experts of layers that saw no token at all, which leaves nothing to take their scales from."""
+    """The experts of layers that no calibration token reached. Their input scales are arbitrary."""
     forced_experts: int = 0
-    """The experts that saw too few tokens, and were calibrated by running a sample of their layer's through them."""
+    """The number of experts that the router chose too rarely, and that were calibrated on their layer's inputs."""
     generated_tokens: int = 0
     """The part of `tokens` that the model wrote itself."""
     ending: Literal["usual", "complete", "limit", "no gain", "size", "failure"] = "usual"
@@ -139,7 +139,6 @@ class ExportContents:
     kv_cache: str | None
     context_tokens: int | None
     has_chat_template: bool
-    has_vision: bool
     is_moe: bool
 
 
@@ -182,7 +181,6 @@ def read_export_contents(export: Export) -> ExportContents:
         kv_cache=headers.declared.kv_cache,
         context_tokens=model.context_tokens,
         has_chat_template=has_chat_template,
-        has_vision=model.has_vision,
         is_moe=is_moe(headers.text_config),
     )
 

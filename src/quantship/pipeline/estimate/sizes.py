@@ -26,7 +26,7 @@ from quantship.pipeline.estimate.hours import estimate_seconds_by_stage
 from quantship.pipeline.estimate.obstacles import avoid_obstacles, select_started
 from quantship.pipeline.estimate.servers import PlannedServer, ServerPlanner
 from quantship.pipeline.plan import Plan
-from quantship.pipeline.unserved import converts_only_for_proxies
+from quantship.pipeline.unserved import ONLY_IN_TRANSFORMERS, converts_only_for_proxies
 from quantship.recipe.model import SourceSettings
 from quantship.recipe.variants import BASELINE
 from quantship.registry import BASELINE_FORMAT, engine_named, format_of
@@ -109,7 +109,7 @@ def estimate_release(
     if unconvertible:
         if not converts_only_for_proxies(plan.engines, names):
             raise unconvertible
-        note = f"{unconvertible.cause} The variants will be compared with the source in transformers only."
+        note = f"{unconvertible.cause} {ONLY_IN_TRANSFORMERS}"
         plan = replace(plan, notes=(*plan.notes, note))
     servers, warnings = select_started(plan, servers)
     plan = replace(plan, notes=(*plan.notes, *warnings))

@@ -207,7 +207,7 @@ def _explain_short_context(server: Server, windows: Sequence[Window]) -> Skipped
     if not context_tokens or needed <= context_tokens:
         return None
     return Skipped(
-        f"The text that shows the fine-tune needs a context of {needed:,} tokens, and {server.title} serves this "
+        f"The fine_tune check's text needs a context of {needed:,} tokens, and {server.title} serves this "
         f"variant with {context_tokens:,}. Raise the context length in the serving profile."
     )
 

@@ -171,7 +171,7 @@ def read_given_text(coverage: Coverage, given: list[list[int]], least: int) -> N
 
 
 def read_own_text(coverage: Coverage, checkpoint: Path, request: Request) -> str:
-    """Add batches of the model's own text while they reach new experts. Return why the text ends."""
+    """Generate calibration text until a batch reaches no new expert. Return the reason for stopping."""
     plan, tokenizer = request["writing"], load_tokenizer(checkpoint, request["allow_code"])
     writer = Writer(coverage.weights, tokenizer, request)
     for number, prompts in enumerate(request["prompts"]):

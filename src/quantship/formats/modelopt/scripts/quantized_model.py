@@ -55,7 +55,7 @@ class Place(NamedTuple):
     row: int
     """The matrix's first row, counted through all experts of a stack."""
     is_transposed: bool
-    """Whether the parameter is a stack of (inputs, outputs), as Llama 4's experts are."""
+    """Whether the parameter has the shape (experts, in_features, out_features), as in Llama 4."""
 
     def get_rows(self) -> Tensor:
         """Return a view of the rows from `row` to the end of their expert, or of a plain matrix."""
