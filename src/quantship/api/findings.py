@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
+from quantship.api.evals import EvalResult, Flip
 from quantship.core.errors import Severity
 from quantship.core.models import Frozen
 from quantship.recipe.gate import Limits
@@ -140,6 +141,8 @@ class GateReport(Frozen):
     limits: Limits | None = None
     kernels: tuple[str, ...] = ()
     metrics: tuple[Metric, ...] = ()
+    evals: tuple[EvalResult, ...] = ()
+    flips: tuple[Flip, ...] = ()
 
     @property
     def passed(self) -> bool:
