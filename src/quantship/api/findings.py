@@ -63,8 +63,8 @@ class Session(Frozen):
     faults: Faults = None
 
 
-def as_lines(transcripts: Iterable[Answer | Session]) -> bytes:
-    return "".join(f"{transcript.model_dump_json()}\n" for transcript in transcripts).encode()
+def as_lines(records: Iterable[Frozen]) -> bytes:
+    return "".join(f"{record.model_dump_json()}\n" for record in records).encode()
 
 
 class Finding(Frozen):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, JsonValue
 
+from quantship.api.evals import EvalResult
 from quantship.api.findings import Blame, Fidelity, Finding, Metric, NotRun, Rate, Verdict, errors_in
 from quantship.api.retrieval import TEXTS_PER_S, find_metric, was_ranked
 from quantship.api.source_entry import FileEntry, FileName, RelativePath, SourceEntry
@@ -22,6 +23,8 @@ from quantship.source.task import Retrieval
 
 CARD_NAME = "README.md"
 REPORT_NAME = "report.html"
+FLIPS_NAME = "flips.jsonl"
+"""The task items that a variant and the baseline score differently on. Like the report, it is never published."""
 RECIPE_NAME = "quantship-recipe.yaml"
 QUALITY_PLOT, SPEED_PLOT = "plots/size-against-kld.png", "plots/speed.png"
 REJECTED_FOLDER = "rejected"
@@ -75,6 +78,7 @@ class RunEntry(Frozen):
     kernels: tuple[str, ...] = ()
     rates: tuple[Rate, ...] = ()
     metrics: tuple[Metric, ...] = Field(default=(), exclude_if=lambda metrics: not metrics)
+    evals: tuple[EvalResult, ...] = Field(default=(), exclude_if=lambda evals: not evals)
     fidelity: Fidelity | None = None
     file_fidelity: Fidelity | None = Field(default=None, exclude_if=lambda fidelity: fidelity is None)
     """Where `fidelity` includes a quantized KV cache: the figures without it."""
@@ -128,7 +132,7 @@ class KnownIssue(Frozen):
 class VariantEntry(Frozen):
     """A variant's verdict, files and test runs.
 
-    `fidelity` and `limits` come from the first run that has them, and the other figures from the first run.
+    `fidelity`, `limits` and `evals` come from the first run that has them, and the other figures from the first run.
     """
 
     name: FileName
@@ -176,6 +180,7 @@ class VariantEntry(Frozen):
     speed: Speed | None = None
     transcripts: RelativePath | None = None
     metrics: tuple[Metric, ...] = Field(default=(), exclude_if=lambda metrics: not metrics)
+    evals: tuple[EvalResult, ...] = Field(default=(), exclude_if=lambda evals: not evals)
     runs: tuple[RunEntry, ...] = ()
 
     @property
@@ -299,6 +304,10 @@ class Manifest(Frozen):
 
     def as_bytes(self) -> bytes:
         return f"{self.model_dump_json(indent=2)}\n".encode()
+
+
+def find_evals(runs: Iterable[RunEntry]) -> tuple[EvalResult, ...]:
+    return next((run.evals for run in runs if run.evals), ())
 
 
 def list_known_issues(runs: Iterable[RunEntry]) -> Iterator[KnownIssue]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from rich.text import Text
 
 from quantship.cli.options import CheckOptions
+from quantship.cli.summary import print_scores
 from quantship.cli.terminal import (
     make_console,
     print_blame,
@@ -17,6 +18,7 @@ from quantship.core.errors import ExitStatus, InputError
 from quantship.manifest.runs import is_emulated
 from quantship.pipeline.check import check_artifact, check_endpoint, read_check_request
 from quantship.pipeline.check_result import Result, check_saved_answers
+from quantship.release.card.evals import tabulate_scores
 
 
 def run(options: CheckOptions) -> ExitStatus:
@@ -79,6 +81,7 @@ def _print_result(result: Result, *, stderr: bool) -> None:
         )
     for metric in result.metrics:
         console.print(Text(f"{metric.name} {metric.value:.4g} {metric.unit}".strip()))
+    print_scores(console, tabulate_scores([("", each) for each in result.evals]))
     for finding in result.findings:
         if finding.check != "blame":
             print_finding(console, finding.check, finding)
@@ -89,6 +92,8 @@ def _print_result(result: Result, *, stderr: bool) -> None:
         console.print(f"Not run ({', '.join(dict.fromkeys(checks))}): {reason}", style="dim")
     if result.transcripts_path:
         console.print(f"Transcripts: {result.transcripts_path}", style="dim")
+    if result.flips_path:
+        console.print(f"Task items that flipped: {result.flips_path}", style="dim")
     if result.verdict == "pass":
         console.print("pass", style="bold green")
     else:

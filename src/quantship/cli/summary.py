@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -9,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quantship.api.findings import Finding
-from quantship.api.manifest import REPORT_NAME, Manifest, RunEntry, VariantEntry
+from quantship.api.manifest import FLIPS_NAME, REPORT_NAME, Manifest, RunEntry, VariantEntry
 from quantship.cli.repeats import find_wording, merge_messages
 from quantship.cli.terminal import make_console, print_blame, print_finding
 from quantship.core.units import format_bytes
@@ -18,6 +19,7 @@ from quantship.recipe.serve import DEFAULT_PROFILE
 from quantship.registry import BASELINE_FORMAT
 from quantship.release.card import retrieval
 from quantship.release.card.card import compare_with_stock, list_tuning_notes
+from quantship.release.card.evals import ScoreTable, make_evals_table
 from quantship.release.card.evidence import list_claims, list_skipped_checks, list_source_gaps
 from quantship.release.card.table import (
     ABSENT,
@@ -45,6 +47,7 @@ def print_summary(release: Release, *, stderr: bool) -> None:
     console.print(f"\n{manifest.source.name} on {manifest.target}", style="bold")
     _print_table(console, manifest)
     console.print()
+    print_scores(console, make_evals_table(manifest))
     _print_metrics(console, manifest)
     runs = [(variant.name, run) for variant in manifest.variants for run in variant.runs if run.kernels]
     for line in dict.fromkeys(
@@ -74,6 +77,31 @@ def print_publish_results(console: Console, results: Sequence[PublishResult]) ->
         console.print(Text.assemble((f"{result.url} {result.status}: ", "bold green"), contents))
         if result.removed:
             console.print(f"Removed from {result.repo}: {', '.join(result.removed)}", style="yellow")
+
+
+def print_scores(console: Console, scores: ScoreTable | None) -> None:
+    if not scores:
+        return
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for heading, is_figure in zip(scores.headings, scores.alignments, strict=True):
+        lines = heading.replace(" (", "\n(").replace("/ ", "/\n")
+        table.add_column(lines, justify="right" if is_figure else "left", no_wrap=True)
+    sentences = []
+    for *cells, verdict in scores.rows:
+        styled = Text(verdict, {"pass": "green", "fail": "bold red"}.get(verdict, "yellow"))
+        table.add_row(*map(Text, cells), styled)
+        columns = list(zip(scores.headings, scores.alignments, cells, strict=False))
+        subject = " ".join(cell for _, is_figure, cell in columns if not is_figure)
+        figures = (f"{heading.lower()} {cell}" for heading, is_figure, cell in columns if is_figure and cell != ABSENT)
+        sentences.append(Text.assemble((f"{subject}: ", "bold"), styled, f"; {', '.join(figures)}"))
+    # In a narrow terminal, the table would break its words and figures.
+    if console.measure(table, options=console.options.update_width(console.width + 1)).maximum > console.width:
+        console.print(*sentences, sep="\n")
+    else:
+        console.print(table, soft_wrap=False)
+    for note in scores.notes:
+        console.print(note, style="dim")
+    console.print()
 
 
 def _print_table(console: Console, manifest: Manifest) -> None:
@@ -124,6 +152,8 @@ def _print_locations(console: Console, release: Release) -> None:
         console.print(f"Low-disk mode uploaded {', '.join(release.offloaded)}, and deleted the local weights.")
     print_publish_results(console, release.publish_results)
     console.print(f"Review the release in {release.folder / REPORT_NAME}", style="dim")
+    for path in filter(Path.is_file, (folder / FLIPS_NAME for folder in release.folders)):
+        console.print(f"Task items that flipped: {path}", style="dim")
     if release.mlflow_run_id:
         console.print("Compare the variants in MLflow: quantship ui", style="dim")
     can_publish = any(variant.clearance != "none" for variant in manifest.released)

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 from pydantic import JsonValue
 
+from quantship.api.evals import EvalResult
 from quantship.api.findings import Metric
 from quantship.api.manifest import Manifest, VariantEntry
 from quantship.core.models import Frozen
-from quantship.manifest.runs import describe_verdict, is_emulated
+from quantship.manifest.runs import describe_scoring, describe_verdict, is_emulated, is_proxy_run
 
 
 class Change(Frozen):
@@ -104,12 +105,23 @@ def _list_figures(entry: VariantEntry | None) -> dict[str, JsonValue]:
         if run is not entry.runs[0]:
             where += f", {run.profile.name}"
         figures |= _list_metrics(run.metrics, f" ({where})")
+        repack = ", weights only in a repack" if is_proxy_run(entry, run) else ""
+        for result in run.evals:
+            figures |= {f"{result.task} {name} ({where}{repack})": value for name, value in _list_scores(result)}
         if run.speed:
             figures[f"prefill_tokens_per_s ({where})"] = run.speed.prefill_tokens_per_s
             figures[f"decode_tokens_per_s ({where})"] = run.speed.decode_tokens_per_s
             figures[f"speed unreliable ({where})"] = str(run.speed.other_load) if run.speed.other_load else None
     of_runs = [metric for run in entry.runs for metric in run.metrics]
     return figures | _list_metrics([metric for metric in entry.metrics if metric not in of_runs])
+
+
+def _list_scores(result: EvalResult) -> Iterator[tuple[str, JsonValue]]:
+    yield from (("score", result.value), ("items", result.n), ("scoring", describe_scoring(result)))
+    if result.baseline is not None:
+        yield from (("baseline", result.baseline), ("recovery", result.recovery))
+        yield "difference, 95% interval", list(result.interval) if result.interval else None
+        yield from (("lost", result.lost), ("gained", result.gained), ("verdict", result.verdict))
 
 
 def _list_metrics(metrics: Sequence[Metric], suffix: str = "") -> dict[str, JsonValue]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from quantship.api.findings import errors_in
-from quantship.api.manifest import Manifest, Provenance, RunEntry, VariantEntry, list_known_issues
+from quantship.api.manifest import Manifest, Provenance, RunEntry, VariantEntry, find_evals, list_known_issues
 from quantship.api.source_entry import FileEntry
 from quantship.manifest.runs import is_proxy_run
 from quantship.registry import BASELINE_FORMAT, format_of, spec_of
@@ -79,7 +79,7 @@ def combine(manifests: Sequence[Manifest]) -> Manifest:
     baseline = manifests[0].variants[0]
     runs = {run.key: run for manifest in manifests for run in manifest.variants[0].runs}
     others = (entry for manifest in manifests for entry in manifest.variants[1:])
-    variants = (baseline.model_copy(update={"runs": tuple(runs.values())}), *others)
+    variants = (baseline.model_copy(update={"runs": tuple(runs.values()), "evals": find_evals(runs.values())}), *others)
     return manifests[0].model_copy(update=sum_up_verdicts(variants) | {"variants": variants})
 
 
@@ -119,6 +119,7 @@ def _add_runs(other: VariantEntry, entry: VariantEntry) -> VariantEntry:
     added = [run for run in other.runs if run.key not in {own.key for own in entry.runs}]
     update: dict[str, object] = {
         "runs": (*entry.runs, *added),
+        "evals": find_evals((*entry.runs, *added)),
         "known_issues": (*entry.known_issues, *list_known_issues(added)),
     }
     if _adds_coverage(added, other, entry):

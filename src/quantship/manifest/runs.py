@@ -1,6 +1,7 @@
 """Describes and classifies the test runs in a manifest, including those in engines unknown to this version."""
 
 from quantship.api.engines import Engine
+from quantship.api.evals import EvalResult
 from quantship.api.findings import Fidelity
 from quantship.api.formats import Format
 from quantship.api.manifest import RunEntry, VariantEntry
@@ -31,6 +32,22 @@ def describe_place(run: RunEntry) -> str:
 
 def describe_run(run: RunEntry) -> str:
     return f"{describe_engine(run)} on {run.target}, profile {run.profile.name}"
+
+
+def describe_scoring(result: EvalResult) -> str:
+    """Say how a task was scored and judged."""
+    metric, _, answer_filter = result.metric.partition(",")
+    points = f"{result.margin * 100:g}"
+    parts = [
+        f"{metric} with the filter {answer_filter}" if answer_filter not in ("", "none") else metric,
+        f"{result.num_fewshot}-shot",
+        f"{'with' if result.is_chat else 'without'} the chat template",
+        f"margin {points} point{'s' * (points != '1')}",
+    ]
+    if result.baseline_engine:
+        engine = find_engine(result.baseline_engine)
+        parts.append(f"baseline scored in {engine.title if engine else result.baseline_engine}")
+    return ", ".join(parts)
 
 
 def describe_verdict(entry: VariantEntry) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from quantship.api.evals import EvalResult
 from quantship.api.findings import (
     Blame,
     Fidelity,
@@ -55,10 +56,12 @@ class Result(Frozen):
     not_run: tuple[NotRun, ...]
     rates: tuple[Rate, ...] = ()
     metrics: tuple[Metric, ...] = ()
+    evals: tuple[EvalResult, ...] = ()
     fidelity: Fidelity | None = None
     source_fidelity: Fidelity | None = None
     limits: Limits | None = None
     transcripts_path: Path | None = None
+    flips_path: Path | None = None
 
 
 def check_saved_answers(path: Path, recipe_name: str) -> tuple[Result, list[LineReport]]:
@@ -86,22 +89,27 @@ def _report_on_transcripts(lines: Sequence[LineReport]) -> GateReport:
 
 
 def make_result(checked: Checked, report: GateReport, home: Path | None = None) -> Result:
-    """Build the result of `quantship check` from a report. If `home` is given, save the transcripts there."""
-    path = None
-    if home and report.transcripts:
-        lines = as_lines(report.transcripts).decode()
+    """Build the result of `quantship check` from a report. The transcripts and flips are saved in `home`."""
+
+    def save(records: Sequence[Frozen], suffix: str) -> Path | None:
+        if not (home and records):
+            return None
+        lines = as_lines(records).decode()
         name = re.sub(r"[^\w.-]+", "-", checked.name)[-100:]
-        path = home / "checks" / f"{name}-{sha256_json(lines)[:12]}.jsonl"
+        path = home / "checks" / f"{name}-{sha256_json(lines)[:12]}{suffix}"
         write_atomically(path, lines)
+        return path
+
     order = ("error", "warning", "info")
     return Result(
         verdict="pass" if report.passed else "fail",
         blame=first_stage(report.findings),
         checked=checked,
         findings=tuple(sorted(report.findings, key=lambda finding: order.index(finding.severity))),
-        transcripts_path=path,
+        transcripts_path=save(report.transcripts, ".jsonl"),
+        flips_path=save(report.flips, "-flips.jsonl"),
         **{
             name: getattr(report, name)
-            for name in ("not_run", "rates", "metrics", "fidelity", "source_fidelity", "limits")
+            for name in ("not_run", "rates", "metrics", "evals", "fidelity", "source_fidelity", "limits")
         },
     )

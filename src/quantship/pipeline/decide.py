@@ -16,7 +16,7 @@ from quantship.api.findings import (
     unmet_targets,
 )
 from quantship.api.formats import Built, Coverage
-from quantship.api.manifest import Clearance, RunEntry, VariantEntry, clearance_for, list_known_issues
+from quantship.api.manifest import Clearance, RunEntry, VariantEntry, clearance_for, find_evals, list_known_issues
 from quantship.api.tuning import RepairTry
 from quantship.core.errors import QuantshipError
 from quantship.core.machine import Machine
@@ -36,6 +36,12 @@ _NOT_SCORED_WARNING = Finding(
     severity="warning",
     message="No engine compared the variant's logits with the source's, so it must stay private. "
     "Enable gate.transformers, or set vllm.baseline to always in the recipe.",
+)
+_EVALS_OF_PROXY = Finding(
+    check="coverage",
+    severity="info",
+    message="The task scores are those of a repack of the checkpoint: its weights, without quantized activations "
+    "or GPU kernels.",
 )
 _ENGINES_DISAGREE = Finding(
     check="blame",
@@ -76,6 +82,7 @@ def decide(
         quantization=outcome.quantization,
         tuning=outcome.tuning,
         repairs=outcome.repairs,
+        evals=find_evals(runs),
         runs=runs,
         **{name: getattr(runs[0], name) for name in ("engine", "speed", "transcripts", "metrics") if runs},
         **{name: getattr(scored, name) for name in ("fidelity", "limits") if scored},
@@ -95,6 +102,10 @@ def combine_reports(outcome: Outcome, recipe: Recipe, builder: Machine) -> GateR
     figures = {"transcripts": tuple(transcript for report in reports for transcript in report.transcripts)}
     if reports:
         figures |= {name: getattr(reports[0], name) for name in ("rates", "metrics", "kernels", "source_fidelity")}
+    if evaluated := next((run for run in outcome.runs if run.report and run.report.evals), None):
+        figures |= {name: getattr(evaluated.report, name) for name in ("evals", "flips")}
+        if evaluated not in _native_runs(outcome):
+            notes.append(_EVALS_OF_PROXY)
     if scored := outcome.scored_run:
         figures |= {name: getattr(scored.report, name) for name in ("fidelity", "limits")}
     return report_of(notes, **figures)
@@ -232,7 +243,7 @@ def _make_run_entry(run: Run) -> RunEntry:
             **{
                 name: getattr(run, name) for name in ("engine", "engine_version", "target", "draft", "speed", "machine")
             },
-            **{name: getattr(report, name) for name in ("rates", "metrics", "kernels")},
+            **{name: getattr(report, name) for name in ("rates", "metrics", "evals", "kernels")},
             **{name: getattr(report, name) for name in ("fidelity", "file_fidelity", "source_fidelity", "limits")},
             "profile": run.profile.public(),
             "names_local_files": run.profile.public() != run.profile,

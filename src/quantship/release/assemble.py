@@ -1,5 +1,6 @@
 """Turns the variants' outcomes into manifests and release folders, one folder for each Hub repo."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,15 @@ from pathlib import Path
 from quantship.api.artifact import Artifact
 from quantship.api.findings import Answer, Session, as_lines
 from quantship.api.formats import Context
-from quantship.api.manifest import MANIFEST_NAME, REJECTED_FOLDER, REPORT_NAME, Manifest, TextEntry, VariantEntry
+from quantship.api.manifest import (
+    FLIPS_NAME,
+    MANIFEST_NAME,
+    REJECTED_FOLDER,
+    REPORT_NAME,
+    Manifest,
+    TextEntry,
+    VariantEntry,
+)
 from quantship.api.source_entry import SourceEntry
 from quantship.core.files import sha256_json
 from quantship.core.step import StoredFile
@@ -60,6 +69,8 @@ class _FolderContents:
     """The files to copy from the store."""
     written: dict[str, bytes] = field(default_factory=dict)
     transcripts: dict[str, list[Answer | Session]] = field(default_factory=dict)
+    flips: list[str] = field(default_factory=list)
+    """The lines of flips.jsonl."""
     rejected: dict[str, StoredFile] = field(default_factory=dict)
     rejected_shared: dict[str, StoredFile] = field(default_factory=dict)
     """The projector and the importance matrix of the rejected variants."""
@@ -74,9 +85,16 @@ class _FolderContents:
                 self.transcripts[run.transcripts] = transcripts
                 self.written[run.transcripts] = as_lines(transcripts)
 
+    def add_flips(self, outcome: Outcome) -> None:
+        for run in outcome.runs:
+            place = {"variant": outcome.name, "engine": run.engine, "target": run.target}
+            flips = run.report.flips if run.report else ()
+            self.flips += (f"{json.dumps(place | flip.model_dump(), ensure_ascii=False)}\n" for flip in flips)
+
     def add(self, outcome: Outcome, entry: VariantEntry) -> None:
         self.entries.append(entry)
         self.add_transcripts(outcome)
+        self.add_flips(outcome)
         if not outcome.artifact:
             return
         shared = {**outcome.artifact.shared_files, **self._select_imatrix(outcome.name)}
@@ -96,6 +114,8 @@ class _FolderContents:
     def write(self, home: Path, name: str, release: str, report: bytes) -> Manifest:
         manifest = _make_manifest(self, self.entries, release)
         generated = render_release_files(home, manifest) | {REPORT_NAME: report}
+        if self.flips:
+            generated[FLIPS_NAME] = "".join(self.flips).encode(errors="replace")
         for entry in manifest.released:
             generated |= render_engine_files(self.artifacts[entry.name], entry, manifest, self.evidence.plan.recipe)
         manifest, model = with_files(manifest, generated), manifest.source.name
@@ -126,7 +146,8 @@ def assemble(store: Store, evidence: Evidence, outcomes: Sequence[Outcome]) -> R
     manifest = manifest.model_copy(update={"release": release})
     parent = store.home / "releases" / evidence.checkpoint.name / release
     transcripts = {path: each for folder in folders.values() for path, each in folder.transcripts.items()}
-    report = render_report(store.home, manifest, transcripts)
+    flips = {each.name: [run.report.flips if run.report else () for run in each.runs] for each in outcomes}
+    report = render_report(store.home, manifest, transcripts, flips)
 
     store.pins.add(parent)
     written = [folder.write(store.home, name, release, report) for name, folder in folders.items()]

@@ -70,6 +70,7 @@ class Release:
         for variant in document["variants"]:
             variant["path"] = str(self.paths[variant["name"]]) if variant["name"] in self.paths else None
             variant["offloaded_to"] = self.offloaded.get(variant["name"])
+            variant.setdefault("evals", [])
             for holder in (variant, *variant["runs"]):
                 if holder["transcripts"] and variant["folder"] != self.folder.name:
                     holder["transcripts"] = f"../{variant['folder']}/{holder['transcripts']}"

@@ -198,7 +198,8 @@ def _scrub_run(run: Run, scrub: Scrubber) -> Run:
     if not run.report:
         return run
     transcripts = tuple(scrub(each) if each.error else each for each in run.report.transcripts)
-    report = scrub(run.report.model_copy(update={"transcripts": ()})).model_copy(update={"transcripts": transcripts})
+    texts = {"transcripts": transcripts, "flips": run.report.flips}
+    report = scrub(run.report.model_copy(update=dict.fromkeys(texts, ()))).model_copy(update=texts)
     return replace(run, report=report, speed=scrub(run.speed) if run.speed else None)
 
 

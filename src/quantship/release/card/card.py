@@ -20,6 +20,7 @@ from quantship.memory.layout import usual_context
 from quantship.recipe.model import Recipe
 from quantship.registry import BASELINE_FORMAT, format_of
 from quantship.release.card import commands, evidence, retrieval, table
+from quantship.release.card.evals import make_evals_table
 from quantship.release.card.markup import Bullet, Markdown, format_bullets, format_code_block, render
 from quantship.release.card.metadata import (
     find_base_model,
@@ -62,9 +63,11 @@ def render_page(template: str, manifest: Manifest, **values: Any) -> str:
         table=table.make_variants_table(manifest),
         profiles=table.make_profiles_table(manifest),
         metrics=table.make_metrics_table(manifest),
+        evals=make_evals_table(manifest),
         legend=list(table.explain_columns(manifest)),
         evidence=evidence,
         format_bullets=format_bullets,
+        trusted=Markdown,
         **values,
     )
 
@@ -89,7 +92,6 @@ def render_card(manifest: Manifest, plots: Collection[str]) -> str:
         advice=commands,
         use=list(retrieval.describe_use(manifest, manifest.retrieval)) if manifest.retrieval else [],
         code_block=format_code_block,
-        trusted=Markdown,
     )
     return format_front_matter(make_card_metadata(manifest)) + body
 

@@ -188,9 +188,11 @@ def list_not_checked(manifest: Manifest) -> Iterator[Bullet]:
     meant = f", and not on {', '.join(manifest.targets_not_measured)}" if manifest.targets_not_measured else ""
     if measured:
         yield Bullet("other hardware", f"The files were run on {', '.join(measured)} only{meant}.")
-    yield Bullet(
-        "task benchmarks", "The gate looks for damage from quantization; it does not score the model's skills."
-    )
+    unscored = [entry.name for entry in sort_variants(manifest) if entry.released and not entry.evals]
+    if not any(entry.evals for entry in manifest.variants):
+        yield Bullet("task benchmarks", "No task was scored, so the model's accuracy was not measured.")
+    elif unscored:
+        yield Bullet("task benchmarks", f"No task was scored for {_join_words(unscored, 'or')}.")
 
 
 def describe_provenance(provenance: Provenance) -> Iterator[Bullet]:

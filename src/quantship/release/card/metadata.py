@@ -10,6 +10,7 @@ from quantship.api.manifest import Manifest
 from quantship.core.text_files import PortableDumper
 from quantship.manifest.repo_kinds import format_of_kind, kind_of
 from quantship.recipe.model import PublishSettings
+from quantship.release.card.evals import make_model_index
 from quantship.source.card import SourceCard
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -38,7 +39,10 @@ def make_card_metadata(manifest: Manifest) -> dict[str, Any]:
     own = format_of_kind(kind).make_card_metadata(manifest)
     if manifest.retrieval and manifest.source_card.pipeline_tag in (None, "text-generation"):
         common["pipeline_tag"] = "feature-extraction" if manifest.retrieval.task == "embedding" else "text-ranking"
-    return common | own | {"tags": [kind.lower(), *own.get("tags", ()), "quantized", "quantship"]}
+    metadata = common | own | {"tags": [kind.lower(), *own.get("tags", ()), "quantized", "quantship"]}
+    if index := make_model_index(manifest, f"{manifest.source.name}-{kind}"):
+        metadata["model-index"] = index
+    return metadata
 
 
 def make_hub_metadata(settings: PublishSettings, card: SourceCard, base: str | None) -> dict[str, Any]:

@@ -2,14 +2,15 @@
 
 import base64
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from quantship.api.evals import Flip
 from quantship.api.findings import Answer, Session
-from quantship.api.manifest import Manifest, RunEntry, VariantEntry
+from quantship.api.manifest import FLIPS_NAME, Manifest, RunEntry, VariantEntry
 from quantship.manifest.runs import describe_run, describe_verdict
 from quantship.manifest.waivers import waivable_checks
 from quantship.release.card import speed, table
@@ -19,6 +20,11 @@ from quantship.stages.behaviour.probes import shipped_probes
 
 Transcripts = Mapping[str, Sequence[Answer | Session]]
 """Each run's transcripts, keyed by the run's `transcripts` path."""
+Flips = Mapping[str, Sequence[Sequence[Flip]]]
+"""By variant: the flips of each of its runs."""
+_MOST_FLIPS = 20
+"""For each task and direction."""
+_FLIP_CHARACTERS = 1200
 _PROMPT_CHARACTERS = 400
 _TEXT_CHARACTERS = 6000
 
@@ -50,7 +56,18 @@ class _ProbeCell:
     kinds: list[str]
 
 
-def render_report(home: Path, manifest: Manifest, transcripts: Transcripts) -> bytes:
+@dataclass(frozen=True)
+class _FlipGroup:
+    """The items of one task that a variant lost, or gained, in one run."""
+
+    run: RunEntry
+    task: str
+    direction: str
+    total: int
+    shown: list[Flip]
+
+
+def render_report(home: Path, manifest: Manifest, transcripts: Transcripts, flips: Flips) -> bytes:
     variants = table.sort_variants(manifest)
     runs = [(entry.name, run) for entry in variants for run in entry.runs]
     return render_page(
@@ -66,7 +83,19 @@ def render_report(home: Path, manifest: Manifest, transcripts: Transcripts) -> b
         waivable_checks=waivable_checks,
         probes=_tabulate_probes(variants, transcripts),
         pair_transcripts=partial(_pair_transcripts, manifest, transcripts),
+        group_flips=partial(_group_flips, flips),
+        flips_name=FLIPS_NAME,
+        shorten=partial(_shorten, most=_FLIP_CHARACTERS),
     ).encode(errors="replace")
+
+
+def _group_flips(flips: Flips, entry: VariantEntry) -> Iterator[_FlipGroup]:
+    for run, of_run in zip(entry.runs, flips[entry.name], strict=True):
+        for task in dict.fromkeys(flip.task for flip in of_run):
+            for direction, is_lost in (("lost", True), ("gained", False)):
+                some = [flip for flip in of_run if flip.task == task and (flip.score < flip.baseline_score) == is_lost]
+                if some:
+                    yield _FlipGroup(run, task, direction, len(some), some[:_MOST_FLIPS])
 
 
 def _tabulate_probes(variants: Sequence[VariantEntry], transcripts: Transcripts) -> dict[str, list[_ProbeCell]]:

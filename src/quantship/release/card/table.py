@@ -36,7 +36,7 @@ EMULATED_NOTE = "Emulated in torch from the checkpoint's files, with activations
 WITH_CACHE = "‖"
 WITH_CACHE_NOTE = "Includes the error of the KV cache type that the profile sets."
 _ESTIMATE = "≈"
-_PROXY = "†"
+PROXY = "†"
 Rows = list[list[str]]
 SpeedColumns = dict[str, dict[str, RunEntry]]
 """The timed runs, by their column's label and then by variant. A column's runs had the same setup."""
@@ -82,6 +82,13 @@ def describe_text(text: TextEntry) -> str:
 
 def describe_lengths(speed: Speed) -> str:
     return f"{speed.prompt_tokens} tokens in and {speed.output_tokens} out"
+
+
+def describe_proxy(run: RunEntry) -> str:
+    return (
+        f"{PROXY} Measured on {describe_engine(run)}'s repack of the checkpoint: "
+        "its weights, without quantized activations or GPU kernels."
+    )
 
 
 def busy_mark(figure: Speed | SweepPoint | SpeedUp) -> str:
@@ -278,7 +285,7 @@ def _format_kld(manifest: Manifest, entry: VariantEntry, run: RunEntry | None) -
     if is_emulated(fidelity):
         text += EMULATED
     elif is_proxy_run(entry, run):
-        text += _PROXY
+        text += PROXY
     if run.file_fidelity:
         text += WITH_CACHE
     if not is_comparable(manifest, entry, run):
@@ -289,7 +296,7 @@ def _format_kld(manifest: Manifest, entry: VariantEntry, run: RunEntry | None) -
 def _format_speed(entry: VariantEntry, run: RunEntry) -> str:
     if not (speed := run.speed):
         return NOT_RUN
-    mark = _PROXY if is_proxy_run(entry, run) else ""
+    mark = PROXY if is_proxy_run(entry, run) else ""
     return f"{speed.decode_tokens_per_s:,.1f} ({speed.prefill_tokens_per_s:,.0f}){mark}{mark_speed(speed)}"
 
 
@@ -311,13 +318,8 @@ def _list_footnotes(
         notes.append(f"{EMULATED} {EMULATED_NOTE}")
     if alone := [f"{entry.name} {run.file_fidelity.kld:.4f}" for entry, run in scored if run and run.file_fidelity]:
         notes.append(f"{WITH_CACHE} {WITH_CACHE_NOTE} KLD with the default cache: {', '.join(dict.fromkeys(alone))}.")
-    if _PROXY in text:
-        notes += [
-            f"{_PROXY} Measured on {describe_engine(run)}'s repack of the checkpoint: "
-            "its weights, without quantized activations or GPU kernels."
-            for entry, run in runs
-            if is_proxy_run(entry, run)
-        ]
+    if PROXY in text:
+        notes += [describe_proxy(run) for entry, run in runs if is_proxy_run(entry, run)]
     if BUSY in text:
         notes.append(f"{BUSY} {BUSY_NOTE}")
     for entry, run in scored:

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from quantship.api.evals import EVALS, EvalResult
 from quantship.api.findings import Metric
 from quantship.api.manifest import (
+    FLIPS_NAME,
     MANIFEST_NAME,
     QUALITY_PLOT,
     RECIPE_NAME,
@@ -17,10 +19,12 @@ from quantship.api.manifest import (
 )
 from quantship.api.retrieval import TEXTS_PER_S, find_metric
 from quantship.api.speed import VOID, Speed, SweepPoint
+from quantship.core.files import sha256_json
 from quantship.manifest.repo_kinds import kind_of
-from quantship.manifest.runs import find_fidelity
+from quantship.manifest.runs import describe_scoring, find_fidelity, is_proxy_run
 from quantship.registry import ENGINES, FORMATS
 from quantship.release.card.markup import escape_markdown
+from quantship.release.card.table import PROXY, describe_proxy
 from quantship.release.mlflow.events import Built, Crashed, Published
 from quantship.release.mlflow.experiment import IDENTITY, Experiment, Point, comparison_page
 
@@ -60,7 +64,7 @@ def record_release(experiment: Experiment, event: Built) -> str:
 
 
 def upload_artifacts(experiment: Experiment, event: Built) -> None:
-    """Upload the manifests, recipe, report, plots and transcripts to the release's runs.
+    """Upload the manifests, recipe, report, plots, flips and transcripts to the release's runs.
 
     This is separate from `record_release`, so that the metrics arrive even if the artifact store fails.
     """
@@ -68,10 +72,10 @@ def upload_artifacts(experiment: Experiment, event: Built) -> None:
     parent = _ensure_parent(experiment, manifest)
     if _PENDING not in parent.data.tags:
         return
-    plots = (QUALITY_PLOT, SPEED_PLOT)
-    experiment.upload(parent, (first / name for name in (MANIFEST_NAME, RECIPE_NAME, REPORT_NAME, *plots)))
+    of_folder = (MANIFEST_NAME, QUALITY_PLOT, SPEED_PLOT, FLIPS_NAME)
+    experiment.upload(parent, (first / name for name in (RECIPE_NAME, REPORT_NAME, *of_folder)))
     for folder in event.folders[1:]:
-        experiment.upload(parent, (folder / name for name in (MANIFEST_NAME, *plots)), folder.name)
+        experiment.upload(parent, (folder / name for name in of_folder), folder.name)
     for variant in manifest.variants:
         folder = next((folder for folder in event.folders if folder.name == variant.folder), first)
         for run in variant.runs or (None,):
@@ -144,6 +148,7 @@ def _record_run(experiment: Experiment, event: Built, parent: str, variant: Vari
             "published": "no",
             "hub_commit": NONE,
             **{f"{_name_metric(metric)}/unit": metric.unit for metric in _list_stage_metrics(variant, run)},
+            **(_make_task_tags(variant, run) if run else {}),
         },
         note="\n\n".join(escape_markdown(finding.message) for finding in notable),
         metrics=_list_metrics(manifest.variants[0], variant, run),
@@ -189,6 +194,8 @@ def _list_metrics(baseline: VariantEntry, variant: VariantEntry, run: RunEntry |
             metrics[f"{key}_low"], metrics[f"{key}_high"] = metric.interval
     # Sorted, because the comparison page plots the first metric that was logged.
     yield from ((name, value, 0) for name, value in sorted(metrics.items()) if value is not None)
+    for scores in run.evals if run else ():
+        yield from _list_task_metrics(scores)
     for point in speed.sweep if speed else ():
         yield from _list_point_metrics("speed/by_streams", point, point.streams)
     for point in speed.by_prompt_length if speed else ():
@@ -202,6 +209,30 @@ def _list_stage_metrics(variant: VariantEntry, run: RunEntry | None) -> list[Met
 def _name_metric(metric: Metric) -> str:
     """Return the metric's key in MLflow, replacing the characters that MLflow does not allow."""
     return "stages/" + re.sub(r"[^\w-]+", "_", metric.name)
+
+
+def _name_task(result: EvalResult) -> str:
+    """Return the start of a task's keys. A name that had to change gets a hash, so that two tasks stay apart."""
+    name = re.sub(r"[^\w-]+", "_", result.task, flags=re.ASCII)[:100]
+    return f"{EVALS}/{name}" if name == result.task else f"{EVALS}/{name}-{sha256_json(result.task)[:6]}"
+
+
+def _list_task_metrics(result: EvalResult) -> Iterator[Point]:
+    metrics: dict[str, float | None] = {"score": result.value, "items": result.n}
+    if result.baseline is not None:
+        metrics |= result.model_dump(include={"baseline", "recovery", "flips", "lost", "gained", "items_needed"})
+        metrics["difference"] = result.value - result.baseline
+        metrics["difference_low"], metrics["difference_high"] = result.interval or (None, None)
+    return ((f"{_name_task(result)}/{name}", value, 0) for name, value in metrics.items() if value is not None)
+
+
+def _make_task_tags(variant: VariantEntry, run: RunEntry) -> dict[str, str]:
+    repack = describe_proxy(run).removeprefix(PROXY) if is_proxy_run(variant, run) else ""
+    tags: dict[str, str] = {}
+    for result in run.evals:
+        tags[f"{_name_task(result)}/verdict"] = result.verdict
+        tags[f"{_name_task(result)}/scoring"] = f"{describe_scoring(result)}.{repack}"[:_MOST_TAG_CHARACTERS]
+    return tags
 
 
 def _describe_speed(result: VariantEntry | RunEntry) -> str:
