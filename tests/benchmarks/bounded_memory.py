@@ -1,7 +1,8 @@
-"""Usage: python -m tests.benchmarks.bounded_memory FOLDER VARIANT [--gb 1] [--cap-gb 0.9] [--experts 0] [--home HOME]
+"""Usage: python -m tests.benchmarks.bounded_memory FOLDER [VARIANT] [--gb 1] [--cap-gb 0.9] [--only PART]...
 
 Writes a random checkpoint to FOLDER unless it is there, and runs a release's steps for one variant under a memory cap.
 Prints each step's time, and its peak anonymous memory summed over all processes. Linux only.
+`--only` runs a part alone, also one that such a release does not have. Only `build` and `emulation` need a variant.
 
 The cap is RLIMIT_DATA, which every process inherits. It counts all private writable mappings, touched or not, so it is
 stricter than a machine of that size about a file that is mapped copy-on-write. It leaves out read-only mappings, whose
@@ -12,6 +13,7 @@ ggml reserves 0.7 GB that it hardly touches for the graph of a 10 GB checkpoint,
 import argparse
 import json
 import math
+import multiprocessing
 import re
 import resource
 import tempfile
@@ -20,13 +22,15 @@ import zlib
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import psutil
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 
 from quantship.api.findings import errors_in
 from quantship.api.formats import Context
+from quantship.api.stages import Origin
 from quantship.core import machine, progress
 from quantship.core.process import Job
 from quantship.core.store import Store
@@ -38,14 +42,24 @@ from quantship.recipe.model import Recipe
 from quantship.registry import FORMATS, format_of, spec_of
 from quantship.serving.dialect import COMPLETION
 from quantship.serving.server import Needs
+from quantship.source.mends import open_source
 from quantship.source.source import resolve_source
-from quantship.source.tensors import Entry, safetensors_header
+from quantship.source.task import Retrieval
+from quantship.source.tensors import Entry, read_entries, safetensors_header
+from quantship.stages import blame
+from quantship.stages.retrieval import outputs
+from tests.support.adapters import adapter_files
+from tests.support.files import write_files
+from tests.support.hub import FakeHub
 from tests.support.releases import SMOLLM
 
 # A layer has 20 MB, so that 10 GB stay within llama.cpp's limit of 512 layers.
 WIDTH, MLP, HEAD, VOCABULARY, CONTEXT = 512, 6144, 64, 49152, 256
 SHARD_BYTES = 250_000_000
 CHUNKS, CHUNK_TOKENS = 2, 32
+RANK, ANSWER_TOKENS, REPO = 8, 3, "acme/large"
+TEXTS = [f"Why is the sky {colour}?" for colour in ("blue", "red", "grey", "black", "white", "pink")]
+UNCOUNTED = set()  # process ids
 
 
 def list_layer_shapes(experts):
@@ -126,6 +140,8 @@ def read_anonymous_bytes():
     """Sum the anonymous and the shared memory of this process and its descendants."""
     total = 0
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        if process.pid in UNCOUNTED:
+            continue
         with suppress(OSError):
             sizes = re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
             total += 1024 * sum(map(int, sizes))
@@ -189,11 +205,15 @@ def serve(context, server):
             assert not reply.error, reply.error
 
 
+def load_source(address, variant, home):
+    context = Context(Store(home), Recipe.model_validate({"variants": [variant]} if variant else {}))
+    source = open_source(str(address), context.recipe.source)
+    return replace(context, checkpoint=build.load_checkpoint(context, source))
+
+
 def run_steps(folder, variant, home):
-    recipe, format = Recipe.model_validate({"variants": [variant]}), format_of(variant)
-    context = Context(Store(home), recipe)
-    store, llama = context.store, GGUF.toolchain(context)
-    context = replace(context, checkpoint=build.load_checkpoint(context, resolve_source(str(folder), recipe.source)))
+    context, format = load_source(folder, variant, home), format_of(variant)
+    store, recipe, llama = context.store, context.recipe, GGUF.toolchain(context)
     context = replace(context, corpus=shorten(GGUF.render_corpus(context, gather_documents(store, recipe, FORMATS))))
     context, baseline = build.convert_source(context, is_released=False)
     server = LlamaServer(llama, require_built(baseline))
@@ -213,34 +233,103 @@ def run_steps(folder, variant, home):
     return scores
 
 
-def run_build(folder, variant, home):
-    """Build and audit a variant that needs no baseline, and repack it."""
-    context = Context(Store(home), recipe := Recipe.model_validate({"variants": [variant]}))
-    context = replace(context, checkpoint=build.load_checkpoint(context, resolve_source(str(folder), recipe.source)))
-    documents = gather_documents(context.store, recipe, FORMATS)
+def build_alone(folder, variant, home):
+    """Build and audit a variant that needs no baseline."""
+    context = load_source(folder, variant, home)
+    documents = gather_documents(context.store, context.recipe, FORMATS)
     context = replace(context, corpus=shorten(GGUF.render_corpus(context, documents)))
-    format_of(variant).make_proxy(require_built(build.build_variant(context, variant)), context)
-    return {}
+    return require_built(build.build_variant(context, variant)), context
 
+
+def run_build(folder, variant, home):
+    format_of(variant).make_proxy(*build_alone(folder, variant, home))
+
+
+def run_emulation(folder, variant, home):
+    """Without a baseline, the emulation also runs the source."""
+    artifact, context = build_alone(folder, variant, home)
+    emulate = format_of(variant).make_emulator(artifact, context)
+    return {f"{variant}, emulated": emulate(GGUF.toolchain(context), None).fidelity}
+
+
+def run_answers(folder, variant, home):
+    context = load_source(folder, variant, home)
+    llama = GGUF.toolchain(context)
+    assert blame.ask_source(context.store, llama, context.checkpoint, TEXTS, False, ANSWER_TOKENS, False)
+
+
+def run_embedding(folder, variant, home):
+    context = load_source(folder, variant, home)
+    origin = Origin(context.checkpoint, lambda: GGUF.toolchain(context), allow_code=False)
+    model = Retrieval(task="embedding", pooling="last")
+    outputs.ask_source(context.store, origin, model, outputs.Texts(TEXTS, [], []))
+
+
+def run_merge(folder, variant, home):
+    """Merge an adapter that changes every matrix in the layers. The merged copy is not kept."""
+    rng, factors = np.random.default_rng(0), {}
+    for name, entry in read_entries(resolve_source(str(folder), Recipe().source)).items():
+        if name.endswith("_proj.weight"):
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            factors[f"{module}.lora_A.weight"] = rng.standard_normal((RANK, entry.shape[1]), np.float32) / 100
+            factors[f"{module}.lora_B.weight"] = rng.standard_normal((entry.shape[0], RANK), np.float32) / 100
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        files = adapter_files(factors, base_model_name_or_path=str(folder), r=RANK)
+        adapter = write_files(Path(scratch, "adapter"), files)
+        del factors, files
+        load_source(adapter, variant, Path(scratch, "home"))
+
+
+def serve_as_the_hub(folder, connection):
+    with without_the_limit(), FakeHub() as hub:
+        hub.push(REPO, {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()})
+        connection.send(hub.url)
+        connection.recv()
+
+
+def run_download(folder, variant, home):
+    """Download over plain HTTP from the tests' Hub, which holds the checkpoint in memory and is not counted."""
+    ours, theirs = multiprocessing.Pipe()
+    hub = multiprocessing.Process(target=serve_as_the_hub, args=(folder, theirs), daemon=True)
+    hub.start()
+    UNCOUNTED.add(hub.pid)
+    theirs.close()
+    url = ours.recv()
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+    with patch.multiple(constants, ENDPOINT=url, HUGGINGFACE_CO_URL_TEMPLATE=template, HF_HUB_DISABLE_XET=True):
+        load_source(REPO, variant, home)
+    ours.send(None)
+    hub.join()
+
+
+PARTS = {
+    "download": run_download,
+    "merge": run_merge,
+    "answers": run_answers,
+    "embedding": run_embedding,
+    "build": run_build,
+    "emulation": run_emulation,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("variant", nargs="?", help="Without one, the checkpoint is only written.")
+    parser.add_argument("variant", nargs="?", help="Without this or --only, the checkpoint is only written.")
     parser.add_argument("--gb", type=float, default=1, help="The size of a new checkpoint.")
     parser.add_argument("--experts", type=int, default=0, help="The experts in each layer of a new checkpoint.")
     parser.add_argument("--cap-gb", type=float, default=0.9, help="0 for no cap.")
     parser.add_argument("--home", type=Path, help="Keeps the steps, so that a second run resumes.")
-    parser.add_argument("--build-only", action="store_true", help="For NVFP4 or FP8: leave out scoring and serving.")
+    parser.add_argument("--only", choices=PARTS, action="append", help="`build` and `emulation` are for NVFP4 or FP8.")
     args = parser.parse_args()
-    run = run_build if args.build_only else run_steps
     if not (args.folder / "config.json").exists():
         write_checkpoint(args.folder, args.gb * 1e9, args.experts)
-    if args.variant:
+    if args.variant or args.only:
         if args.cap_gb:
             cap_memory(int(args.cap_gb * 1e9))
         print("| Step | Peak anonymous memory, MB | Seconds |\n|---|---|---|")
         with tempfile.TemporaryDirectory() as empty, progress.reporting_to(reporter := PeakReporter()):
-            for name, fidelity in run(args.folder.resolve(), args.variant, args.home or Path(empty)).items():
-                print(f"KLD of {name}: {fidelity.kld:.3g} at {fidelity.positions} positions")
+            for run in map(PARTS.get, args.only) if args.only else [run_steps]:
+                scores = run(args.folder.resolve(), args.variant, args.home or Path(empty)) or {}
+                for name, fidelity in scores.items():
+                    print(f"KLD of {name}: {fidelity.kld:.3g} at {fidelity.positions} positions")
         raise SystemExit(int(0 < args.cap_gb * 1e9 < max(reporter.peaks.values(), default=0)))

@@ -88,6 +88,19 @@ def test_a_wrong_rope_base_is_blamed_on_the_conversion(compare, patched):
     assert (finding.check, finding.severity, finding.blame) == ("source", "error", "conversion")
 
 
+@pytest.mark.long
+@pytest.mark.real
+def test_a_gguf_that_exceeds_the_free_memory_is_not_cross_checked(compare, patched, monkeypatch):
+    def key(base):
+        return b"rope.freq_base" + struct.pack("<If", 6, base)
+
+    compare()  # stores the source's own run
+    monkeypatch.setattr(transformers_run, "free_memory_bytes", lambda: 2e9)
+    (finding,) = compare(baseline=patched((key(1e5), key(2e4)))).notes
+    assert finding.blame == "unknown"
+    assert "did not run. transformers needs about 2.1 GB of memory, and the free memory is 2.0 GB" in finding.message
+
+
 def copy_of(checkpoint, store, folder, change):
     write_files(folder, {name: (checkpoint.folder / name).read_bytes() for name in checkpoint.sha256})
     change(folder)

@@ -48,16 +48,14 @@ def run_in_transformers(
     step: Step,
     script: str,
     request: Mapping[str, object],
-    weight_bytes: int | None = None,
-    needed_bytes: int | None = None,
     *,
-    by_layer: bool = False,
+    needed_bytes: int | None = None,
     make_room: Callable[[], None] = lambda: None,
 ) -> tuple[Output, dict[str, Any]]:
     """Run `script` as a step, and return its output and result.json.
 
     If transformers does not support the model, that outcome is cached too. Crashes and out-of-memory errors are not.
-    `by_layer` is for a script that uses scripts/layered_model.py, and so needs memory for one layer only.
+    A script that does not run by layer, with scripts/layered_model.py, must state its `needed_bytes` of memory.
     `make_room` is called before the devices are taken, unless the step is stored.
     """
     if checkpoint.source.is_gguf:
@@ -65,12 +63,10 @@ def run_in_transformers(
             "The source is a GGUF, and this step needs a transformers checkpoint. "
             "Give the checkpoint that it was made from."
         )
-    if by_layer:
-        needed_bytes = _estimate_layered_bytes(checkpoint)
-    needed = needed_bytes or _FIXED_BYTES + _WORKING_SHARE * (weight_bytes or _count_resident_bytes(checkpoint))
+    needed = needed_bytes or _estimate_layered_bytes(checkpoint)
     _require_memory(needed, total_memory_bytes(), "the machine has", "Use a machine with more memory.")
     checkpoint = dequantize_checkpoint(store, checkpoint)
-    weight_bytes = weight_bytes or checkpoint.source.weight_bytes
+    weight_bytes = checkpoint.source.weight_bytes
 
     def run(job: Job) -> None:
         with stage_checkpoint(checkpoint.for_gguf, job.folder, allow_code) as view:
@@ -97,6 +93,10 @@ def run_in_transformers(
     return output, result
 
 
+def estimate_whole_bytes(weight_bytes: int) -> int:
+    return round(_FIXED_BYTES + _WORKING_SHARE * weight_bytes)
+
+
 def _estimate_layered_bytes(checkpoint: Checkpoint) -> int:
     weights = Counter[str]()
     for name, entry in dequantize_entries(checkpoint.source, read_entries(checkpoint.on_disk) or {}).items():
@@ -105,11 +105,10 @@ def _estimate_layered_bytes(checkpoint: Checkpoint) -> int:
     return round(fixed + _OUTSIDE_BYTES * weights.pop("", 0) + _LAYER_BYTES * max(weights.values(), default=0))
 
 
-def _count_resident_bytes(checkpoint: Checkpoint) -> int:
-    """Count the weights that must fit in memory.
+def count_loaded_bytes(checkpoint: Checkpoint) -> int:
+    """Count the memory for the weights of a mixture of experts that is loaded whole.
 
-    A quantized source's BF16 copy is memory-mapped and read a layer at a time, except for the experts that
-    transformers stacks as it loads them.
+    A quantized source's BF16 copy is memory-mapped, except for the experts that transformers stacks as it loads them.
     """
     source = checkpoint.source
     if not detect_scheme(source):

@@ -197,7 +197,7 @@ def ask_source(
 ) -> list[str] | None:
     """Sample the source in transformers, or return None if that fails. NaN logits give an empty answer."""
     request = {"prompts": list(prompts), "is_chat": is_chat, "max_tokens": max_tokens, "sampling": _SAMPLING}
-    step = Step("source-answers", checkpoint.name, "", {"prompts": sha256_json(request), "method": 1})
+    step = Step("source-answers", checkpoint.name, "", {"prompts": sha256_json(request), "method": 2})
     try:
         _, result = run_in_transformers(
             store, toolchain, checkpoint, allow_code, step, "stages/scripts/source_answers.py", request

@@ -20,7 +20,7 @@ from quantship.formats.gguf.toolchain import LlamaCpp
 from quantship.parity.tokens import join_names
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.source import is_moe
-from quantship.source.transformers_run import CannotRunError, run_in_transformers
+from quantship.source.transformers_run import CannotRunError, estimate_whole_bytes, run_in_transformers
 
 SOURCE = "source"
 _CHUNKS = 2
@@ -60,7 +60,6 @@ def compare_with_source(
             step,
             "engines/llama_cpp/scripts/source_logits.py",
             request | {"text": str(text.file.path)},
-            by_layer=True,
         )
     except CannotRunError as error:
         return _report_not_run(compute_reference(store, llama, baseline, text), str(error))
@@ -89,8 +88,8 @@ def compare_with_source(
     try:
         second = _score_in_transformers(store, llama, checkpoint, baseline, output.files[_COMPACT])
         blame, reason = blame_mismatch(fidelity.kld, second["kld"], second["unread"], limit)
-    except CannotRunError:
-        blame, reason = "unknown", f"transformers cannot load this GGUF to cross-check it. {_NEXT_STEP}"
+    except CannotRunError as error:
+        blame, reason = "unknown", f"The cross-check of this GGUF in transformers did not run. {error} {_NEXT_STEP}"
     message = (
         f"The {baseline.variant} file's logits in llama.cpp differ from the source's in transformers: KL divergence "
         f"{fidelity.kld:.4f} (limit {limit:.3g}), the same top token at {fidelity.top_token_agreement:.1%} of "
@@ -152,7 +151,7 @@ def _score_in_transformers(
     request = {"file": str(baseline.path), "reference": str(source.path), "reader": str(llama.tree.folder / "gguf-py")}
     inputs = {"file": baseline.digest, "reference": source.sha256, "reader": llama.tree.converter_digest, "method": 1}
     step = Step("reread", baseline.model, baseline.variant, inputs)
-    float32_bytes = 4 * read_contents(baseline).parameters
-    return run_in_transformers(
-        store, llama, checkpoint, False, step, "engines/llama_cpp/scripts/reread_gguf.py", request, float32_bytes
-    )[1]
+    # transformers' GGUF loader expands all tensors to float32 before it fills the model, so it cannot read by layer.
+    needed = estimate_whole_bytes(4 * read_contents(baseline).parameters)
+    script = "engines/llama_cpp/scripts/reread_gguf.py"
+    return run_in_transformers(store, llama, checkpoint, False, step, script, request, needed_bytes=needed)[1]

@@ -206,15 +206,17 @@ class LayeredModel:
         return moved.float() if moved.is_floating_point() else moved
 
 
-def open_layered(checkpoint: Path, request: Request) -> LayeredModel:
-    """Open a checkpoint, and read only what lies outside its layers."""
+def open_layered(
+    checkpoint: Path, request: Request, load: Callable[[Path, Request, Any], Any] = source_model.load
+) -> LayeredModel:
+    """Open a checkpoint, and read only what lies outside its layers. `load` calls `from_pretrained` with a dtype."""
     transformers.utils.logging.disable_progress_bar()
     is_plain = "quantization_config" not in json.loads((checkpoint / "config.json").read_bytes())
     if is_plain and any(checkpoint.glob("*.safetensors")):
         reader = CheckpointReader()
         try:
             with reader.leaving_out_layers():
-                model = source_model.load(checkpoint, request, torch.float32)
+                model = load(checkpoint, request, torch.float32)
             return LayeredModel(model, reader, request["memory"])
         except (AttributeError, ImportError, TypeError) as error:
             # A recipe may pin an older transformers, which has another loader.
@@ -223,7 +225,7 @@ def open_layered(checkpoint: Path, request: Request) -> LayeredModel:
         raise MemoryError(
             "This transformers cannot read the checkpoint by layer, and the model does not fit in memory."
         )
-    return from_whole(source_model.load(checkpoint, request), request)
+    return from_whole(load(checkpoint, request, source_model.choose_dtype(checkpoint, request)), request)
 
 
 def from_whole(model: Any, request: Request) -> LayeredModel:

@@ -52,25 +52,40 @@ def has_own_code(checkpoint: Path) -> bool:
     return json.loads((checkpoint / "config.json").read_bytes()).get("model_type") not in transformers.CONFIG_MAPPING
 
 
-def load(checkpoint: Path, request: Request, dtype: Any = None) -> Any:
-    """Load the model on the CPU: by default in float32 if that fits in memory, and otherwise in its stored dtype."""
-    config, is_custom = json.loads((checkpoint / "config.json").read_bytes()), has_own_code(checkpoint)
-    if is_custom and not config.get("auto_map"):
+def require_known_architecture(checkpoint: Path) -> None:
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    if has_own_code(checkpoint) and not config.get("auto_map"):
         raise UnknownArchitectureError(f"version {transformers.__version__} has no {config.get('model_type')}")
-    named = None if is_custom else getattr(transformers, (config.get("architectures") or [""])[0], None)
-    model_class: Any = named if hasattr(named, "generate") else transformers.AutoModelForCausalLM
-    fits = 2 * request["weight_bytes"] <= SHARE_FOR_WEIGHTS * request["memory"]
-    # The grouped kernels need a recent GPU, and 16 bits.
-    options = {} if is_custom else {"experts_implementation": "eager"}
-    model, report = model_class.from_pretrained(
-        checkpoint,
-        dtype=dtype or (torch.float32 if fits else _stored_dtype(checkpoint)),
-        trust_remote_code=is_custom and request["allow_code"],
-        output_loading_info=True,
-        **options,
-    )
+
+
+def choose_class(checkpoint: Path, allow_code: bool) -> tuple[Any, dict[str, Any]]:
+    """Return the class of a model that generates text, and the options for its `from_pretrained`.
+
+    transformers' own class is preferred: a checkpoint's code was most often written for an older transformers.
+    """
+    require_known_architecture(checkpoint)
+    if has_own_code(checkpoint):
+        return transformers.AutoModelForCausalLM, {"trust_remote_code": allow_code}
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    named = getattr(transformers, (config.get("architectures") or [""])[0], None)
+    # The grouped kernels need a recent GPU and 16 bits, and ModelOpt handles every architecture in the plain loop.
+    options = {"trust_remote_code": False, "experts_implementation": "eager"}
+    return (named if hasattr(named, "generate") else transformers.AutoModelForCausalLM), options
+
+
+def load(checkpoint: Path, request: Request, dtype: Any = None) -> Any:
+    """Load a model that generates text, on the CPU."""
+    model_class, options = choose_class(checkpoint, request["allow_code"])
+    dtype = dtype or choose_dtype(checkpoint, request)
+    model, report = model_class.from_pretrained(checkpoint, dtype=dtype, output_loading_info=True, **options)
     require_all_weights(report)
     return model.eval()
+
+
+def choose_dtype(checkpoint: Path, request: Request) -> Any:
+    """Return float32 if the whole model fits in memory in that, and otherwise its stored dtype."""
+    fits = 2 * request["weight_bytes"] <= SHARE_FOR_WEIGHTS * request["memory"]
+    return torch.float32 if fits else _stored_dtype(checkpoint)
 
 
 def _stored_dtype(checkpoint: Path) -> Any:
@@ -87,10 +102,6 @@ def require_all_weights(report: dict[str, Any]) -> None:
     """Fail on missing weights, which transformers would initialize at random."""
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"the checkpoint has no weights for {missing[0]}")
-
-
-def fits_the_gpu(model: Any, memory_bytes: int) -> bool:
-    return has_gpu_room(sum(weight.nbytes for weight in model.parameters()), memory_bytes)
 
 
 def has_gpu_room(weight_bytes: int, memory_bytes: int) -> bool:

@@ -27,7 +27,6 @@ def compute_source_reference(context: StageContext) -> Reference | NotRun:
             step,
             _SCRIPT,
             request,
-            by_layer=True,
             make_room=server.stop,
         )
     except CannotRunError as error:

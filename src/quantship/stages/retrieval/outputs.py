@@ -103,7 +103,7 @@ def ask_source(store: Store, origin: Origin, model: Retrieval, texts: Texts) -> 
     else:
         request = {"method": "yes or no" if is_yes_no_reranker(source) else "classify", "rankings": texts.rankings}
         request["key_mapping"] = {BERT_HEAD: BERT_POOLER} if source.config.get("model_type") == "bert" else None
-    step = Step("source", origin.checkpoint.name, model.task, {"texts": sha256_json(request), "method": 1})
+    step = Step("source", origin.checkpoint.name, model.task, {"texts": sha256_json(request), "method": 2})
     script = "stages/scripts/source_retrieval.py"
     _, result = run_in_transformers(
         store, origin.toolchain(), origin.checkpoint, origin.allow_code, step, script, request

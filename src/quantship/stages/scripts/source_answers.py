@@ -1,4 +1,7 @@
-"""Samples the source's answers in transformers. Each answer has its own seed, so they are independent."""
+"""Samples the source's answers in transformers. Each answer has its own seed, so they are independent.
+
+The answers advance together, so each layer is read once for each position.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,7 @@ import transformers
 from quantship.corpus.scripts import render_corpus
 from quantship.parity.scripts.render_chats import apply_template, choose_message_format
 from quantship.source.scripts import source_model
+from quantship.source.scripts.layered_model import open_layered
 
 
 class NotFiniteError(Exception):
@@ -36,9 +40,11 @@ def prompt_ids(tokenizer: Any, prompt: str, is_chat: bool) -> list[int]:
 
 def work(checkpoint: Path, request: dict[str, Any]) -> dict[str, Any]:
     tokenizer = render_corpus.load_tokenizer(checkpoint, request["allow_code"])
-    model = source_model.load(checkpoint, request)
-    if source_model.fits_the_gpu(model, request["memory"]):
-        model.to(source_model.device())
+    layered = open_layered(checkpoint, request)
+    model = layered.model
+    # The other answers draw their tokens while a forward pass waits for a layer.
+    gpus = [layered.device] if layered.device.type == "cuda" else []
+    model.forward = torch.random.fork_rng(gpus)(model.forward)
     declared = model.generation_config.eos_token_id
     stops = sorted({tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None})
     # Replace the checkpoint's settings, whose repetition penalties would hide a loop.
@@ -46,10 +52,10 @@ def work(checkpoint: Path, request: dict[str, Any]) -> dict[str, Any]:
         do_sample=True, eos_token_id=stops or None, pad_token_id=stops[0] if stops else 0, **request["sampling"]
     )
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    answers = []
-    for number, prompt in enumerate(request["prompts"]):
-        print(f"[{number}/{len(request['prompts'])}]")
-        ids = torch.tensor([prompt_ids(tokenizer, prompt, request["is_chat"])], device=model.device)
+
+    def answer(number: int) -> str:
+        prompt = request["prompts"][number]
+        ids = torch.tensor([prompt_ids(tokenizer, prompt, request["is_chat"])], device=layered.device)
         count = min(request["max_tokens"], context - ids.shape[1]) if context else request["max_tokens"]
         torch.manual_seed(number)
         try:
@@ -59,8 +65,9 @@ def work(checkpoint: Path, request: dict[str, Any]) -> dict[str, Any]:
         except NotFiniteError:
             output = ids
         # Leave out special tokens, as an engine does.
-        answers.append(tokenizer.decode(output[0, ids.shape[1] :].tolist(), skip_special_tokens=True))
-    return {"answers": answers}
+        return str(tokenizer.decode(output[0, ids.shape[1] :].tolist(), skip_special_tokens=True))
+
+    return {"answers": layered.map(answer, range(len(request["prompts"])))}
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from quantship.formats.gguf.tune.choices import (
 from quantship.formats.gguf.tune.tuner import Rounding, Tuner, describe_matrix, write_layout
 from quantship.source.gguf_header import Tensor, layer_and_role
 from quantship.source.source import is_moe
-from quantship.source.transformers_run import CannotRunError, RefusedError, run_in_transformers
+from quantship.source.transformers_run import CannotRunError, RefusedError, count_loaded_bytes, run_in_transformers
 
 Shape = tuple[int, ...]
 """A tensor's shape in GGUF order, with the row length first."""
@@ -179,7 +179,7 @@ def _plan_memory_or_refuse(tuner: Tuner, tensors: list[Tensor]) -> MemoryPlan:
     if not tensors:
         raise RefusedError("No matrix has a row length that is a multiple of 32.")
     # transformers memory-maps safetensors, but stacking the experts loads them into memory.
-    loaded = source.weight_bytes if is_moe(source.text_config) else 0
+    loaded = count_loaded_bytes(tuner.checkpoint) if is_moe(source.text_config) else 0
     plan = plan_memory({tensor.name: tensor.shape for tensor in tensors}, tuner.calibration.chunk_tokens, cap, loaded)
     if plan.needs_bytes > cap:
         raise RefusedError(

@@ -24,20 +24,16 @@ def refuse(cause: str, next_step: str) -> NoReturn:
 
 
 def load_model(checkpoint: Path, allow_code: bool) -> Any:
-    config = json.loads((checkpoint / "config.json").read_bytes())
-    # transformers' own class is preferred: a checkpoint's code was most often written for an older transformers.
-    is_native = config.get("model_type") in transformers.CONFIG_MAPPING
-    if not is_native and not config.get("auto_map"):
+    try:
+        model_class, options = source_model.choose_class(checkpoint, allow_code)
+    except source_model.UnknownArchitectureError:
+        model_type = json.loads((checkpoint / "config.json").read_bytes()).get("model_type")
         refuse(
-            f"transformers {transformers.__version__} does not know the model type {config.get('model_type')}.",
+            f"transformers {transformers.__version__} does not know the model type {model_type}.",
             "Set source.allow_code if the model has custom code, or put a newer transformers in modelopt.packages.",
         )
-    named = getattr(transformers, (config.get("architectures") or [""])[0], None) if is_native else None
-    # The grouped kernels need a recent GPU, and ModelOpt handles every architecture in the plain loop.
-    options = {"experts_implementation": "eager"} if is_native else {}
-    model_class = named if hasattr(named, "generate") else transformers.AutoModelForCausalLM
-    trust = allow_code and not is_native
-    return load_pretrained(str(checkpoint), model_class, dtype="auto", trust_remote_code=trust, **options).eval()
+    # ModelOpt's loader also records the tensors that the model has no parameter for, which the export carries over.
+    return load_pretrained(str(checkpoint), model_class, dtype="auto", **options).eval()
 
 
 def list_gpu_room(memory_bytes: int) -> list[int]:
