@@ -35,6 +35,7 @@ from quantship.core import machine, progress
 from quantship.core.process import Job
 from quantship.core.store import Store
 from quantship.corpus.text import Corpus, gather_documents
+from quantship.engines.llama_cpp import source_logits
 from quantship.engines.llama_cpp.server import LlamaServer
 from quantship.formats.gguf.format import GGUF
 from quantship.pipeline import build
@@ -265,19 +266,34 @@ def run_embedding(folder, variant, home):
     outputs.ask_source(context.store, origin, model, outputs.Texts(TEXTS, [], []))
 
 
-def run_merge(folder, variant, home):
-    """Merge an adapter that changes every matrix in the layers. The merged copy is not kept."""
+def run_reread(folder, variant, home):
+    """The second reading of a GGUF holds the whole model, and so needs --cap-gb 0. A negative limit triggers it."""
+    context = load_source(folder, variant, home)
+    documents = gather_documents(context.store, context.recipe, FORMATS)
+    text = shorten(GGUF.render_corpus(context, documents)).evaluation
+    server = LlamaServer(GGUF.toolchain(context), GGUF.convert(context))
+    with patch.object(source_logits, "_DENSE_LIMIT", -1):
+        (finding,) = server.compare_with_source(context.store, text, context.checkpoint, False).notes
+    assert "In transformers, the same file" in finding.message, finding.message
+
+
+def write_adapter(base, folder):
+    """Write an adapter that changes every matrix in the layers."""
     rng, factors = np.random.default_rng(0), {}
-    for name, entry in read_entries(resolve_source(str(folder), Recipe().source)).items():
+    for name, entry in read_entries(resolve_source(str(base), Recipe().source)).items():
         if name.endswith("_proj.weight"):
             module = f"base_model.model.{name.removesuffix('.weight')}"
             factors[f"{module}.lora_A.weight"] = rng.standard_normal((RANK, entry.shape[1]), np.float32) / 100
             factors[f"{module}.lora_B.weight"] = rng.standard_normal((entry.shape[0], RANK), np.float32) / 100
+    write_files(folder, adapter_files(factors, base_model_name_or_path=str(base), r=RANK))
+
+
+def run_merge(folder, variant, home):
+    """The merged copy is not kept."""
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        files = adapter_files(factors, base_model_name_or_path=str(folder), r=RANK)
-        adapter = write_files(Path(scratch, "adapter"), files)
-        del factors, files
-        load_source(adapter, variant, Path(scratch, "home"))
+        with without_the_limit(), multiprocessing.Pool(1) as pool:  # writing the adapter is no step of a release
+            pool.apply(write_adapter, (folder, Path(scratch, "adapter")))
+        load_source(Path(scratch, "adapter"), variant, Path(scratch, "home"))
 
 
 def serve_as_the_hub(folder, connection):
@@ -307,6 +323,7 @@ PARTS = {
     "merge": run_merge,
     "answers": run_answers,
     "embedding": run_embedding,
+    "reread": run_reread,
     "build": run_build,
     "emulation": run_emulation,
 }
