@@ -34,16 +34,20 @@ def release(
     replace: bool = False,
     base: str | None = None,
     name: str | None = None,
+    evals: list[str] | None = None,
+    eval_limit: int | None = None,
 ) -> Release:
     """Build, gate and benchmark the variants of a checkpoint. The run fails unless all of them pass.
 
     `publish` is the user or the organisation on the Hub to publish to. The token comes from the environment.
     `replace` allows replacing or deleting Hub files that came from another source model or were added by hand.
     `base` is the model that the source was fine-tuned from, and `name` names the release, its files and its repos.
+    `evals` are the presets, lm-eval tasks or files to score, and `eval_limit` takes only the first items of each.
     """
     graph = TaskGraph()
     with emit_event_on_failure(source), reporting_to_prefect(), ExitStack() as stack:
-        plan = graph.run(PLAN, prepare.plan, source, recipe, quants, calibration, depth, low_disk, base, name)
+        settings = (recipe, quants, calibration, depth, low_disk, base, name, evals, eval_limit)
+        plan = graph.run(PLAN, prepare.plan, source, *settings)
         name_run_after(plan.source.name)
         require_a_destination(plan, publish)
         if publish is not None:

@@ -11,8 +11,10 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TOOLCHAINS = ("cuda", "llama-cpp", "modelopt", "vllm")
+TOOLCHAINS = ("cuda", "llama-cpp", "lm-eval", "modelopt", "vllm")
 PLATFORMS = ("x86_64-manylinux_2_35", "aarch64-manylinux_2_35", "aarch64-apple-darwin")
+# The first is compiled. The others are plain Python, but published only as source.
+WITHOUT_WHEELS = ("llama-cpp-python", "langdetect", "rouge-score", "sqlitedict", "word2number")
 HEADER = "# Generated from pyproject.toml by `make locks`.\n"
 
 
@@ -32,7 +34,7 @@ def write_lock(lock: Path, requirements: list[str]) -> None:
     pins = resolve("\n".join(requirements), "--universal", "--output-file", str(lock), *sys.argv[1:])
     lock.write_text(HEADER + pins)
     for platform in PLATFORMS:
-        wheels_only = ("--only-binary", ":all:", "--no-binary", "llama-cpp-python")
+        wheels_only = ("--only-binary", ":all:", "--no-binary", ",".join(WITHOUT_WHEELS))
         resolve(pins, "--python-platform", platform, *wheels_only)
         print(f"{lock.relative_to(ROOT)} resolves for {platform}")
 

@@ -7,6 +7,7 @@ from quantship.engines.vllm.toolchain import ensure_vllm
 from quantship.formats.gguf.toolchain import ensure_llama_cpp
 from quantship.formats.modelopt.toolchain import ensure_modelopt
 from quantship.recipe.model import Recipe, VllmOrigin
+from quantship.stages.evals.harness import Harness
 
 
 def main() -> None:
@@ -16,6 +17,7 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     ensure_llama_cpp(recipe.llama_cpp, backend)
     ensure_modelopt(recipe.modelopt, for_gpus=backend == "cuda")
+    Harness(recipe.evals).ensure()
     if backend == "cuda":
         ensure_vllm(VllmOrigin())
 

@@ -39,8 +39,10 @@ def plan(
     base: str | None,
     name: str | None,
     watched_folder: str | None,
+    evals: Sequence[str] | None,
+    eval_limit: int | None,
 ) -> Request:
-    request = read_request(source, recipe, quants, calibration, depth, False, base, name)
+    request = read_request(source, recipe, quants, calibration, depth, False, base, name, evals, eval_limit)
     if request.recipe.resources.low_disk:
         raise InputError(
             "The service does not support low-disk mode: a variant's files are needed until every worker has gated it.",

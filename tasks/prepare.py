@@ -21,8 +21,10 @@ def plan(
     low_disk: bool,
     base: str | None,
     name: str | None,
+    evals: list[str] | None,
+    eval_limit: int | None,
 ) -> Plan:
-    return make_plan(source, recipe, quants, calibration, depth, low_disk, base, name)
+    return make_plan(source, recipe, quants, calibration, depth, low_disk, base, name, evals, eval_limit)
 
 
 @task(task_run_name="check access to the Hub", **OPTIONS)

@@ -14,6 +14,7 @@ from quantship.formats.gguf.format import GGUF
 from quantship.formats.modelopt.format import CHECKPOINT, REPACK
 from quantship.stages.behaviour.stage import BehaviourStage
 from quantship.stages.emulation import EmulationStage
+from quantship.stages.evals.stage import EvalsStage
 from quantship.stages.fidelity.served import ServedFidelityStage
 from quantship.stages.fidelity.stage import FidelityStage, SourceStage
 from quantship.stages.fine_tune.stage import FineTuneStage
@@ -37,6 +38,7 @@ STAGES: list[Stage[Any]] = [
     SpeculationStage(),
     RegressionStage(),
     RetrievalStage(),
+    EvalsStage(),
 ]
 """The gate runs the stages in this order."""
 

@@ -41,6 +41,7 @@ class EvalResult(Frozen):
     """Set if the baseline was scored in another engine than the variant."""
     metric: str
     """lm-eval's name of the metric, with any filter after a comma."""
+    lm_eval_version: str = ""
     num_fewshot: int = 0
     is_chat: bool = False
     """Whether the prompts went through the chat template."""

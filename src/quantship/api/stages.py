@@ -6,9 +6,10 @@ A new stage subclasses `Stage`, and is listed in `STAGES` in registry.py.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from quantship.api.emulation import Emulation
+from quantship.api.estimates import Forecast
 from quantship.api.fidelity import Control, Reference
 from quantship.api.findings import Answer, Fidelity, Finding, GateReport, Metric, NotRun, Session
 from quantship.api.fine_tune import BaseModel
@@ -16,6 +17,7 @@ from quantship.core.store import Store
 from quantship.core.toolchain import Toolchain
 from quantship.corpus.text import Text
 from quantship.recipe.gate import Depth, GateSettings, register_checks
+from quantship.recipe.model import Recipe
 from quantship.serving.server import Server
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.task import Task
@@ -52,6 +54,8 @@ class Trial:
     """The evaluation text, if this engine does not serve the source. The reference then comes from transformers."""
     why_unserved: str | None = None
     """For a baseline whose server is not to be started: the reason. Only the stages that need no server run."""
+    is_only_for_scale: bool = False
+    """True for the proxy of a variant that another engine has scored. Its run decides nothing."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,8 @@ class StageContext:
     report: GateReport = field(default_factory=lambda: GateReport(findings=()))
     measurements: Mapping[str, Any] = field(default_factory=dict)
     """The measurements so far in this run, by stage name."""
+    recipe: Recipe = field(default_factory=Recipe)
+    """For a stage that has a section of its own."""
 
     def measurement_of(self, stage: "type[Stage[M]]") -> M | None:
         return self.measurements.get(stage.name)
@@ -125,6 +131,14 @@ class Judgement:
     metrics: Sequence[Metric] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
     """Values for the GateReport fields of the built-in stages, such as `fidelity` and `rates`."""
+
+
+class Work(NamedTuple):
+    """A stage's work on one served file, from which `plan` estimates its time."""
+
+    prompt_tokens: int
+    output_tokens: int
+    tool_starts: int = 0
 
 
 class Stage(ABC, Generic[M]):
@@ -157,6 +171,18 @@ class Stage(ABC, Generic[M]):
 
         `baseline` is this stage's measurement of the baseline.
         """
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        """Raise InputError for a mistake in the stage's settings or files. Install and download nothing."""
+        return
+
+    def set_up(self, store: Store, recipe: Recipe) -> None:
+        """Install the stage's tools and fetch its data, so that a mistake shows before any weights are downloaded."""
+        return
+
+    def estimate_work(self, forecast: Forecast, is_on_cpu: bool, store: Store | None) -> Work | None:
+        """Return the work that `plan` is to list under the stage's name. With a store, tools may be set up for that."""
+        return None
 
     def applies(self, context: StageContext) -> bool:
         """Whether the stage runs in this trial. If it does not, its checks are not listed as not run."""

@@ -28,9 +28,9 @@ def run(options: CheckOptions) -> ExitStatus:
         if options.transcripts:
             result, extra_fields["transcripts"] = check_saved_answers(options.transcripts, options.recipe)
         else:
-            probes = options.probes or ()
+            probes, evals = options.probes or (), (options.evals, options.eval_limit)
             request = read_check_request(
-                options.source, options.recipe, options.depth, probes, options.profile, options.base
+                options.source, options.recipe, options.depth, probes, options.profile, options.base, *evals
             )
             if options.artifact:
                 result = check_artifact(request, options.artifact)
@@ -58,6 +58,8 @@ def _check_options(options: CheckOptions) -> None:
             model=options.model,
             profile=options.profile,
             probes=options.probes,
+            eval=options.evals,
+            eval_limit=options.eval_limit,
         )
     elif options.artifact:
         refuse_options("a file or a folder", model=options.model)

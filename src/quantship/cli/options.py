@@ -50,6 +50,16 @@ Depth = Annotated[
     Literal["static", "quick", "standard", "soak"] | None,
     typer.Option(help="How thorough the gate is. `static` only checks and loads the files. Default: `standard`."),
 ]
+Evals = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--eval",
+        metavar="TASK|FILE",
+        help="Compare task scores with the baseline's: `quick`, `standard`, an lm-eval task or YAML file, "
+        "a JSONL file of your own items, or `none`. Repeatable.",
+    ),
+]
+EvalLimit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Take only the first N items of each task.")]
 Replace = Annotated[
     bool,
     typer.Option(
@@ -75,6 +85,8 @@ class ReleaseOptions(NamedTuple):
         ),
     ] = None
     depth: Depth = None
+    evals: Evals = None
+    eval_limit: EvalLimit = None
     publish: Annotated[
         str | None,
         typer.Option(metavar="OWNER", help="Publish the variants that pass to this Hub user or organisation."),
@@ -94,6 +106,8 @@ class PlanOptions(NamedTuple):
     recipe: Recipe = "default"
     quants: Quants = None
     depth: Depth = None
+    evals: Evals = None
+    eval_limit: EvalLimit = None
     low_disk: LowDisk = False
     gpus: Gpus = None
     estimate: Annotated[bool, typer.Option("--estimate", help="Skip llama.cpp's dry run and its compile.")] = False
@@ -124,6 +138,8 @@ class CheckOptions(NamedTuple):
         Path | None, typer.Option(metavar="FILE", help="A JSONL file of saved model outputs to check.")
     ] = None
     depth: Depth = None
+    evals: Evals = None
+    eval_limit: EvalLimit = None
     probes: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="A YAML file of extra test prompts. Repeatable.")
     ] = None

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rich import box
 from rich.table import Column, Table
 
+from quantship.api.evals import EVALS
 from quantship.api.usage import format_command
 from quantship.cli.options import PlanOptions
 from quantship.cli.terminal import list_errors, make_console, print_error, print_json, showing_progress
@@ -29,9 +30,8 @@ from quantship.source.shapes import require_matching_tensors
 def run(options: PlanOptions) -> ExitStatus:
     store, machine = Store(home_folder()), None if options.gpus is None else machine_for(options.gpus)
     with showing_progress():
-        request = read_request(
-            options.source, options.recipe, options.quants, None, options.depth, False, options.base, options.name
-        )
+        settings = (options.recipe, options.quants, None, options.depth, False, options.base, options.name)
+        request = read_request(options.source, *settings, options.evals, options.eval_limit)
         plan = request.on_another_machine(machine) if machine else request.on_this_machine()
         require_matching_tensors(store, plan.source)
         release = estimate_release(plan, low_disk=options.low_disk, dry_run_in=None if options.estimate else store)
@@ -127,6 +127,12 @@ def _print_disk_and_time(estimate: ReleaseEstimate, depth: Depth) -> None:
     elif estimate.low_disk_bytes < estimate.disk_bytes:
         hint = f"With --publish and --low-disk, about {format_bytes(estimate.low_disk_bytes)} of disk is enough."
         console.print(hint, style="" if is_too_large else "dim")
-    time = f"{estimate.hours:,.1f} hours" if estimate.hours >= 1.5 else f"{max(2, round(60 * estimate.hours))} minutes"
+    time = _format_hours(estimate.hours)
     where = "that machine" if estimate.plan.elsewhere else "this machine"
     console.print(f"Takes roughly {time} on {where} with --depth {depth}, not counting toolchain builds or uploads.")
+    if hours := estimate.hours_by_stage.get(EVALS):
+        console.print(f"Task scores take {_format_hours(hours)} of that, or less if verdicts are settled early.")
+
+
+def _format_hours(hours: float) -> str:
+    return f"{hours:,.1f} hours" if hours >= 1.5 else f"{max(2, round(60 * hours))} minutes"

@@ -21,7 +21,7 @@ from quantship.pipeline.outcome import Outcome
 from quantship.pipeline.plan import Plan
 from quantship.pipeline.unserved import ONLY_IN_TRANSFORMERS, converts_only_for_proxies
 from quantship.recipe.variants import BASELINE
-from quantship.registry import BASELINE_FORMAT, FORMATS, format_of, format_of_artifact
+from quantship.registry import BASELINE_FORMAT, FORMATS, STAGES, format_of, format_of_artifact
 from quantship.source.checkpoint import Checkpoint, fetch_checkpoint, prepare_checkpoint
 from quantship.source.preflight import check_weight_files
 from quantship.source.shapes import require_matching_tensors
@@ -54,6 +54,8 @@ def set_up(plan: Plan, store: Store, *, builds: bool = True) -> Setup:
     progress.expect(list_stages(estimate.seconds, store.home, plan.source.name))
     # The texts and the drafts come first: a mistake in them should not wait for a compile.
     documents = gather_documents(store, recipe, FORMATS)
+    for stage in STAGES:
+        stage.set_up(store, recipe)
     drafts = {name: check_weight_files(resolve_source(name, recipe.source)) for name in sorted(plan.draft_names())}
     require_matching_tensors(store, plan.source)
     failures = _prepare_engines(plan, context)

@@ -79,13 +79,18 @@ def read_check_request(
     probe_files: Sequence[Path],
     profile: str | None,
     base: str | None = None,
+    evals: Sequence[str] | None = None,
+    eval_limit: int | None = None,
 ) -> CheckRequest:
     recipe = with_source_options(load_recipe(recipe_name), base)
+    recipe = recipe.model_copy(update={"evals": recipe.evals.with_options(evals, eval_limit)})
     files = (*recipe.gate.probe_files, *(path.expanduser().absolute() for path in probe_files))
     gate = with_canonical_limits(recipe.gate).model_copy(
         update={"depth": depth or recipe.gate.depth, "probe_files": files}
     )
     chosen_probes(gate)
+    for stage in STAGES:
+        stage.check_recipe(recipe)
     resolved = open_source(source, recipe.source) if source else None
     return CheckRequest(Store(home_folder()), recipe.model_copy(update={"gate": gate}), resolved, profile)
 
@@ -124,7 +129,11 @@ def check_endpoint(request: CheckRequest, url: str, model: str | None) -> Result
 def _make_context(request: CheckRequest) -> Context:
     # The checked file comes without a vision projector, so do not convert the source's either.
     gguf = request.recipe.gguf.model_copy(update={"projector": False})
-    context = Context(request.store, request.recipe.model_copy(update={"gguf": gguf}))
+    # Only a release runs tasks that nobody has named.
+    evals = request.recipe.evals.model_copy(update={"tasks": request.recipe.evals.tasks or ()})
+    context = Context(request.store, request.recipe.model_copy(update={"gguf": gguf, "evals": evals}))
+    for stage in STAGES:
+        stage.set_up(context.store, context.recipe)
     return replace(context, checkpoint=load_checkpoint(context, request.source)) if request.source else context
 
 

@@ -76,11 +76,14 @@ class Evaluation:
             format, allow_code = self.text_format, context.recipe.source.allow_code
             base, task = find_base(context, format), task_of(context.checkpoint.source)
             origin = Origin(context.checkpoint, lambda: format.toolchain(context), allow_code, base, task)
-        return Gate(context.store, context.recipe.gate, origin, STAGES)
+        return Gate(context.store, context.recipe.gate, origin, STAGES, context.recipe)
 
     def nearest_baseline(self, engine: str, profile: Profile) -> Baseline | None:
         if own := self.baselines.get(engine):
-            return own.get(profile.features) or next(iter(own.values()))
+            first = next(iter(own.values()))
+            nearest = own.get(profile.features) or first
+            # Some stages measure only the first profile.
+            return replace(nearest, measurements={**first.measurements, **nearest.measurements})
         # Another engine's answers can be compared, but its logits are on another scale.
         others = (baseline for by_features in self.baselines.values() for baseline in by_features.values())
         return next((replace(baseline, reference=None) for baseline in others), None)
@@ -95,6 +98,7 @@ class Serving:
     lineup: Lineup
     make_server: Callable[[Profile, Checkpoint | None], Server]
     is_proxy: bool = False
+    is_only_for_scale: bool = False
     unusable: tuple[str, ...] = ()
     """The profiles whose draft model needs the source, where there is none."""
     emulator: Callable[[Toolchain], Emulation] | None = None
@@ -139,8 +143,9 @@ def evaluate_variant(evaluation: Evaluation, outcome: Outcome, time_run: TimeRun
     """Gate a built variant in every engine that loads it, and then its proxy, if its format has one."""
     try:
         for serving in servings_of(evaluation, outcome):
-            runs = gate_profiles(evaluation, serving, time_run)[0]
-            if serving.is_proxy and outcome.scored_run:
+            is_only_for_scale = serving.is_proxy and outcome.scored_run is not None
+            runs = gate_profiles(evaluation, replace(serving, is_only_for_scale=is_only_for_scale), time_run)[0]
+            if is_only_for_scale:
                 # The proxy then only puts the weights on the scale of the other variants, and decides nothing.
                 runs = tuple(replace(run, profile=run.profile.model_copy(update={"required": False})) for run in runs)
             outcome = replace(outcome, runs=outcome.runs + runs).with_notes(
@@ -244,7 +249,11 @@ def make_trial(evaluation: Evaluation, serving: Serving, profile: Profile, draft
     if (corpus := evaluation.context.corpus) and serving.engine not in evaluation.engines.baselines:
         trial = replace(trial, source_text=corpus.evaluation)
     return replace(
-        trial, is_ours=evaluation.is_ours, emulator=serving.emulator, measure_control=serving.measure_control
+        trial,
+        is_ours=evaluation.is_ours,
+        emulator=serving.emulator,
+        measure_control=serving.measure_control,
+        is_only_for_scale=serving.is_only_for_scale,
     )
 
 

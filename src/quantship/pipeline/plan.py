@@ -258,8 +258,11 @@ def make_plan(
     low_disk: bool = False,
     base: str | None = None,
     name: str | None = None,
+    evals: Sequence[str] | None = None,
+    eval_limit: int | None = None,
 ) -> Plan:
-    return read_request(source, recipe, quants, calibration, depth, low_disk, base, name).on_this_machine()
+    request = read_request(source, recipe, quants, calibration, depth, low_disk, base, name, evals, eval_limit)
+    return request.on_this_machine()
 
 
 def read_request(
@@ -271,8 +274,11 @@ def read_request(
     low_disk: bool,
     base: str | None = None,
     name: str | None = None,
+    evals: Sequence[str] | None = None,
+    eval_limit: int | None = None,
 ) -> Request:
     settings = with_source_options(_apply_options(load_recipe(recipe), quants, calibration, low_disk), base, name)
+    settings = settings.model_copy(update={"evals": settings.evals.with_options(evals, eval_limit)})
     problems = Problems()
     are_defaults = not quants and (recipe == DEFAULT_RECIPE or not settings.variants)
     names = tuple(dict.fromkeys(map(canonical_name, settings.variants or load_recipe().variants or ())))
@@ -282,7 +288,7 @@ def read_request(
     gate = with_canonical_limits(settings.gate).model_copy(update={"depth": depth or settings.gate.depth})
     settings = settings.model_copy(update={"variants": names, "gate": _apply_kld_goals(gate, selection)})
     with problems.collect():
-        Selection(tuple(gate.limits_by_variant), are_defaults=False).with_known_names(
+        Selection((*gate.limits_by_variant, *settings.evals.margin_by_variant), are_defaults=False).with_known_names(
             Recipe(llama_cpp=settings.llama_cpp)
         )
     with problems.collect():

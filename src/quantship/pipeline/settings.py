@@ -7,13 +7,16 @@ from quantship.manifest.history import find_manifests
 from quantship.manifest.local import read_manifest
 from quantship.recipe.model import Recipe
 from quantship.recipe.variants import BASELINE
-from quantship.registry import FORMATS
+from quantship.registry import FORMATS, STAGES
 
 
 def check_settings(recipe: Recipe, problems: Problems) -> None:
     for require in (_require_files, _reject_untested_baseline, _reject_unused_calibration_text):
         with problems.collect():
             require(recipe)
+    for stage in STAGES:
+        with problems.collect():
+            stage.check_recipe(recipe)
 
 
 def _reject_untested_baseline(recipe: Recipe) -> None:

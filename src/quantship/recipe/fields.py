@@ -66,6 +66,11 @@ def parse_switch(on: str) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
+def parse_percent(value: object) -> object:
+    match = re.fullmatch(r" *(\d+(?:\.\d+)?) *% *", value) if isinstance(value, str) else None
+    return float(match[1]) / 100 if match else value
+
+
 def as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 

@@ -362,7 +362,7 @@ class _LenientSchema(GenerateJsonSchema):
         if "enum" in strict and schema["function"]["function"] in (lower, upper):
             cases = (case(word) for word in strict["enum"] for case in (str.lower, str.upper, str.capitalize))
             return strict | {"enum": list(dict.fromkeys((*strict["enum"], *cases)))}
-        if "$ref" in strict or "properties" in strict:
+        if "properties" in strict:
             return strict
         return {"anyOf": [strict, {"type": ["string", "number", "boolean", "array", "object"]}]}
 

@@ -21,6 +21,7 @@ from pydantic import (
 
 from quantship.core.models import Frozen
 from quantship.core.units import GIB, parse_bytes
+from quantship.recipe.evals import Evals, EvalSettings
 from quantship.recipe.fields import (
     BaseModelName,
     LocalPath,
@@ -34,6 +35,7 @@ from quantship.recipe.fields import (
     VariantNames,
     as_list,
     lower,
+    parse_percent,
     parse_switch,
     reject_secret_name,
     resolve_from_recipe_folder,
@@ -108,24 +110,19 @@ def _check_tuning_memory(memory: int) -> int:
     return memory
 
 
-def _parse_percent(value: object) -> object:
-    match = re.fullmatch(r" *(\d+(?:\.\d+)?) *% *", value) if isinstance(value, str) else None
-    return float(match[1]) / 100 if match else value
-
-
 class TuningSettings(Frozen):
     rounding: bool = True
     """Whether to compensate rounding errors. If false, only the tensors' types are tuned."""
     memory: Annotated[int, BeforeValidator(_parse_size), AfterValidator(_check_tuning_memory)] = 8 * GIB
     """The limit on the working memory of the sensitivity estimate and of the rounding."""
-    max_slowdown: Annotated[float, BeforeValidator(_parse_percent), Field(ge=0, lt=1)] | None = 0.1
+    max_slowdown: Annotated[float, BeforeValidator(parse_percent), Field(ge=0, lt=1)] | None = 0.1
     """The largest allowed loss of predicted CPU decode speed, as a fraction of the untuned GGUF's speed."""
 
 
 class RepairSettings(Frozen):
     tries: Annotated[int, Field(ge=0, le=10)] = 0
     """How many times to rebuild a variant that is rejected with blame `quantization`."""
-    size_allowance: Annotated[float, BeforeValidator(_parse_percent), Field(gt=0, le=3)] = 0.1
+    size_allowance: Annotated[float, BeforeValidator(parse_percent), Field(gt=0, le=3)] = 0.1
     """The fraction by which the last rebuild may be larger than the rejected variant."""
 
 
@@ -341,6 +338,7 @@ class Recipe(Frozen):
     tuning: TuningSettings = TuningSettings()
     repair: RepairSettings = RepairSettings()
     gate: GateSettings = GateSettings()
+    evals: Evals = Field(default=EvalSettings(), exclude_if=lambda evals: evals == EvalSettings())
     benchmark: BenchmarkSettings = BenchmarkSettings()
     llama_cpp: LlamaCppSettings = LlamaCppSettings()
     vllm: VllmSettings = VllmSettings()

@@ -87,6 +87,7 @@ def _make_trigger_parameters() -> dict[str, Any]:
     # An event without a source still starts a run, which then reports the mistake.
     defaults = {"source": "''", "recipe": "'default'", "replace": "false"}
     defaults |= dict.fromkeys(("quants", "calibration", "depth", "publish", "targets", "name", "base"), "none")
+    defaults |= dict.fromkeys(("evals", "eval_limit"), "none")
     parameters = {}
     for name, default in defaults.items():
         template = f"{{{{ event.payload.get('{name}', {default}) | tojson }}}}"

@@ -1,5 +1,6 @@
 """A release job's inputs: the coordinator writes them to shared storage, and each worker reads them from there."""
 
+import os
 import platform
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from quantship.service.shared_store import VARIABLE, FileList, Model, SharedStor
 from quantship.source.mends import open_source
 from quantship.source.saved_tokenizer import identify_mended_tokenizer
 from quantship.source.source import Source
+from quantship.stages.evals.tasks import list_files
 
 SPEC_NAME = "order"
 _FILE_KEYS = (("calibration", "file"), ("evaluation", "file"), ("gguf", "imatrix"), ("gate", "probe_files"))
@@ -26,7 +28,7 @@ _MAX_EARLIER_MANIFESTS = 12
 
 
 class PackedRecipe(Frozen):
-    """A recipe with its text, imatrix and probe files. Any other path in it must also exist on the worker."""
+    """A recipe with its text, imatrix, probe and task files. Any other path in it must also exist on the worker."""
 
     fields: dict[str, Any]
     files: dict[str, FileList]
@@ -37,6 +39,11 @@ class PackedRecipe(Frozen):
         values = (getattr(getattr(recipe, section), key) for section, key in _FILE_KEYS)
         paths = (path for value in values for path in (value if isinstance(value, tuple) else [value]))
         files = {str(p): send_user_files(store, shared, p.name, {p.name: p}) for p in paths if isinstance(p, Path)}
+        for path in filter(None, (task.path for task in recipe.evals.tasks or ())):
+            # A task's files name each other by relative paths, so they keep their places.
+            needed = [Path(os.path.normpath(each)) for each in list_files(path)]
+            root = os.path.commonpath([each.parent for each in needed])
+            files[str(path)] = send_user_files(store, shared, path.name, {str(p.relative_to(root)): p for p in needed})
         return cls(fields=recipe.model_dump(mode="json", exclude_defaults=True), files=files)
 
     def unpack(self, store: Store, shared: SharedStore) -> Recipe:
@@ -45,12 +52,16 @@ class PackedRecipe(Frozen):
                 return list(map(localize, value))
             if not (files := self.files.get(value)):
                 return value
-            return receive(store, shared, "recipe", files[0].path, files).folder / files[0].path
+            return receive(store, shared, "recipe", Path(value).name, files).folder / files[0].path
 
         fields = dict(self.fields)
         for section, key in _FILE_KEYS:
             if key in fields.get(section, ()):
                 fields[section] = fields[section] | {key: localize(fields[section][key])}
+        if tasks := fields.get("evals", {}).get("tasks"):
+            fields["evals"] = fields["evals"] | {
+                "tasks": [task | {"task": str(localize(task["task"]))} for task in tasks]
+            }
         return Recipe.model_validate(fields)
 
 

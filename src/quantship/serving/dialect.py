@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 APPLY_TEMPLATE, TOKENIZE = "/apply-template", "/tokenize"
@@ -24,6 +24,8 @@ class Dialect:
     """Special tokens of the model families whose prompts the engine renders in code, ignoring the chat template."""
     has_slots_route: bool = False
     """Whether /slots shows the progress of each request."""
+    likelihoods: Literal["prompt_logprobs", "forced_tokens"] | None = None
+    """How the server can be made to score a given continuation."""
     draft_counters: tuple[str, str] | None = None
     """The counters in /metrics for drafted and for accepted speculative tokens."""
 

@@ -1,11 +1,13 @@
 """A server's reply, assembled from the events of a stream or from one response body."""
 
 import json
+import re
 import time
 import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
+TOO_LONG = re.compile(r"context|too (long|large)|max(imum)?.{0,20}(length|tokens)", re.IGNORECASE)
 _QUOTE_CHARACTERS = 300
 # OpenAI's finish reasons, and the names that TGI, Together, Mistral, Anthropic, Gemini and Cohere have for them.
 _STOPPED = ("stop", "eos", "eos_token", "stop_sequence", "end_turn", "complete")
@@ -39,6 +41,11 @@ class Reply:
     refusal: Refusal | None = field(default=None, repr=False)
     stalled: bool = False
     """Whether the server stopped producing tokens; `error` has the details."""
+
+    @property
+    def is_too_long(self) -> bool:
+        """Whether the server refused the request because it exceeds the context."""
+        return self.status in (400, 413, 422) and bool(TOO_LONG.search(self.error or ""))
 
 
 class BadAnswerError(Exception):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from quantship.api.fidelity import Reference
@@ -12,6 +12,7 @@ from quantship.core.errors import BadArtifactError
 from quantship.core.store import Store
 from quantship.corpus.text import Text
 from quantship.recipe.gate import GateSettings
+from quantship.recipe.model import Recipe
 from quantship.serving.server import EngineCrashError, Server
 from quantship.stages import blame
 from quantship.stages.measuring import find_task
@@ -26,20 +27,18 @@ class Gate:
     settings: GateSettings
     origin: Origin | None
     stages: Sequence[Stage[Any]]
+    recipe: Recipe = field(default_factory=Recipe)
 
     def load(self, trial: Trial) -> GateReport:
         """Run only the stages of the static depth: start the engine, and check its tokenizer and chat template."""
-        context = StageContext(self.store, self.settings, self.origin, trial)
         gate = self._for(trial)
-        return gate._run(context, gate._load_stages).report
+        return gate._run(self._make_context(trial), gate._load_stages).report
 
     def baseline(
         self, trial: Trial, text: Text, earlier: PreviousResult | None = None
     ) -> tuple[GateReport, Baseline | None]:
         """Gate the unquantized model. Only if it passes is there a Baseline to compare variants with."""
-        context = StageContext(
-            self.store, self.settings, self.origin, trial, is_baseline=True, text=text, previous=earlier
-        )
+        context = replace(self._make_context(trial), is_baseline=True, text=text, previous=earlier)
         if trial.why_unserved:
             context = _add_notes(context, not_run(["load"], trial.why_unserved))
         context = self._run_all(context)
@@ -49,8 +48,10 @@ class Gate:
         return context.report, Baseline(trial.server, reference, context.measurements, trial.why_unserved)
 
     def variant(self, trial: Trial, baseline: Baseline | None) -> GateReport:
-        context = StageContext(self.store, self.settings, self.origin, trial, baseline=baseline)
-        return self._run_all(context).report
+        return self._run_all(replace(self._make_context(trial), baseline=baseline)).report
+
+    def _make_context(self, trial: Trial) -> StageContext:
+        return StageContext(self.store, self.settings, self.origin, trial, recipe=self.recipe)
 
     def _for(self, trial: Trial) -> "Gate":
         """Keep the stages that suit what the model does."""

@@ -21,6 +21,7 @@ from quantship.stages.behaviour.probes import Probe, chosen_probes
 
 T = TypeVar("T")
 SLOTS = 4
+USUAL_REASONING_TOKENS = 1000  # in one reply; assumed
 RESULT = "result.json"
 _LEAST_CONTEXT_TOKENS = 4096  # room for a long system prompt, or for an image
 _TOOL_SESSION_TOKENS = 8192

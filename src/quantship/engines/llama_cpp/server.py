@@ -13,6 +13,7 @@ from quantship.api.fidelity import CacheTypes, Control, FileAccess, FileContents
 from quantship.api.findings import Blame, Fidelity
 from quantship.api.fine_tune import PredictsTopTokens, TopTokens, Window
 from quantship.api.fit import SizedModel
+from quantship.api.likelihoods import ComputesLikelihoods, LikelihoodScorer
 from quantship.api.serve import ServeQuestion
 from quantship.api.surprise import ChatFrame, Passage, ScoredText, ScoresPassages
 from quantship.core import progress
@@ -36,7 +37,7 @@ from quantship.engines.llama_cpp.flags import (
     sets_placement,
 )
 from quantship.engines.llama_cpp.source_logits import compare_with_source
-from quantship.formats.gguf import logits, surprise
+from quantship.formats.gguf import likelihoods, logits, surprise
 from quantship.formats.gguf.artifact import Contents, GgufArtifact, blame_for_weights, read_contents, read_gguf
 from quantship.formats.gguf.checks.vocabulary import find_forbidden_tokens
 from quantship.formats.gguf.control import Mix, NoControlError, score_mix
@@ -75,7 +76,7 @@ _ASKED_MIB = re.compile(r"to allocate +([\d.]+) MB")
 _MAX_CACHE_BYTES = 1 << 39
 
 
-class LlamaServer(OwnedServer, FileAccess, ScoresPassages, PredictsTopTokens):
+class LlamaServer(OwnedServer, FileAccess, ScoresPassages, PredictsTopTokens, ComputesLikelihoods):
     engine = "llama.cpp"
     dialect = Dialect(
         is_exact=True,
@@ -84,6 +85,7 @@ class LlamaServer(OwnedServer, FileAccess, ScoresPassages, PredictsTopTokens):
         no_cache_fields=lambda: {"cache_prompt": False},
         template_routes=(APPLY_TEMPLATE,),
         has_slots_route=True,
+        likelihoods="forced_tokens",
     )
     lossy_flags = LOSSY_FLAGS
 
@@ -222,6 +224,12 @@ class LlamaServer(OwnedServer, FileAccess, ScoresPassages, PredictsTopTokens):
     def predict_top_tokens(self, store: Store, windows: Sequence[Window]) -> list[TopTokens]:
         self.stop()
         return logits.predict_top_tokens(store, self.llama, self.artifact, windows)
+
+    def make_likelihood_scorer(self, most_tokens: int) -> LikelihoodScorer | None:
+        if not self.llama.has_bindings:
+            return None
+        self.stop()
+        return likelihoods.make_scorer(self.llama, self.artifact, self.read_cache_types(), most_tokens)
 
     def blame_for_weights(self) -> Blame:
         return blame_for_weights(self.artifact)

@@ -84,6 +84,7 @@ class VllmServer(OwnedServer):
         template_routes=(TOKENIZE,),
         # gpt-oss, Mistral and the later DeepSeek models.
         built_in_template_markers=("<|channel|>", "[TOOL_CALLS]", "\uff5cDSML\uff5c"),
+        likelihoods="prompt_logprobs",
         draft_counters=("vllm:spec_decode_num_draft_tokens_total", "vllm:spec_decode_num_accepted_tokens_total"),
     )
     default_args = DEFAULT_ARGS

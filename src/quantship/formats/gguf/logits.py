@@ -75,7 +75,7 @@ def measure_fidelity(
     store: Store, llama: LlamaCpp, artifact: GgufArtifact, reference: Reference, cache: CacheTypes | None = None
 ) -> Fidelity:
     reader, step = TextReader(llama, artifact, reference.text), _fidelity_step(llama, artifact, reference)
-    cache_flags = ["--cache-type-k", cache.keys, "--cache-type-v", cache.values] if cache else []
+    cache_flags = list_cache_flags(cache)
     if cache:
         step = replace(step, inputs={**step.inputs, "KV cache": cache}).detailed(f"{cache} cache")
 
@@ -124,12 +124,16 @@ def predict_top_tokens(
         path = job.folder / "windows.json"
         path.write_text(json.dumps(windows))
         options = [path, "--context-tokens", tokens, "--batch-tokens", _TOP_TOKENS_BATCH, "--top", TOP]
-        _run_placed(job, placer, _TOP_TOKENS_SCRIPT, options)
+        run_placed(job, placer, _TOP_TOKENS_SCRIPT, options)
         path.unlink()
 
     inputs = {"file": artifact.digest, "text": sha256_json(windows), **llama.runtime_inputs, "method": [TOP, 1]}
     result = read_scores(store.run(Step("top-tokens", artifact.model, artifact.variant, inputs, placer.device), run))
     return [{int(token): share for token, share in top.items()} for top in result["predictions"]]
+
+
+def list_cache_flags(cache: CacheTypes | None) -> list[str]:
+    return ["--cache-type-k", cache.keys, "--cache-type-v", cache.values] if cache else []
 
 
 def _fidelity_step(llama: LlamaCpp, artifact: GgufArtifact, reference: Reference) -> Step:
@@ -146,10 +150,10 @@ def _describe_method(llama: LlamaCpp) -> dict[str, object]:
 
 
 def _run_bindings(job: Job, reader: TextReader, options: Command) -> None:
-    _run_placed(job, reader, _SCRIPT, [*options, *_size_flags(reader.text)])
+    run_placed(job, reader, _SCRIPT, [*options, *_size_flags(reader.text)])
 
 
-def _run_placed(job: Job, placer: ModelPlacer, script: str, options: Command) -> None:
+def run_placed(job: Job, placer: ModelPlacer, script: str, options: Command) -> None:
     llama, env = placer.llama, placer.env() | {"OPENBLAS_NUM_THREADS": "1"}
     arguments = [placer.artifact.path, *options]
     try:

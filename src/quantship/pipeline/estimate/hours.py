@@ -12,6 +12,7 @@ from quantship.api.estimates import Forecast, Speed
 from quantship.api.formats import Format
 from quantship.core.machine import Target, known_targets, target_of
 from quantship.core.progress import SHARED, Stage
+from quantship.core.store import Store
 from quantship.memory.layout import layout_from_config
 from quantship.pipeline.estimate.base import find_compared_base, list_base_files
 from quantship.pipeline.estimate.disk import count_download_bytes, list_built_files
@@ -19,11 +20,11 @@ from quantship.pipeline.estimate.servers import PlannedServer
 from quantship.pipeline.plan import Plan
 from quantship.recipe.gate import Depth
 from quantship.recipe.variants import BASELINE
-from quantship.registry import BASELINE_FORMAT, FORMATS, engine_named, format_of, spec_of
+from quantship.registry import BASELINE_FORMAT, FORMATS, STAGES, engine_named, format_of, spec_of
 from quantship.source.retrieval import task_of
 from quantship.source.source import Source
 from quantship.stages.behaviour.asking import count_thinking_replies
-from quantship.stages.measuring import SLOTS
+from quantship.stages.measuring import SLOTS, USUAL_REASONING_TOKENS
 from quantship.stages.trial import Scope, select_profiles
 
 _Steps = Iterator[tuple[str, float]]
@@ -57,11 +58,14 @@ _DISK_BYTES_PER_S = 500e6  # to load, hash or scan a file
 _MERGE_BYTES_PER_S = 100e6  # to merge an adapter, and hash the result
 _SOURCE_CHECK_TOKENS = 1024  # scored in transformers
 _RETRIEVAL_TOKENS = {"embedding": 4_000, "reranking": 8_000}  # in the test texts
-_USUAL_REASONING_TOKENS = 1000  # in one reply; assumed
 
 
 def estimate_seconds_by_stage(
-    plan: Plan, forecast: Forecast, others: Sequence[Source], servers: Sequence[PlannedServer]
+    plan: Plan,
+    forecast: Forecast,
+    others: Sequence[Source],
+    servers: Sequence[PlannedServer],
+    store: Store | None = None,
 ) -> dict[Stage, float]:
     """`others` are the models that are downloaded beside the source."""
     seconds: defaultdict[Stage, float] = defaultdict(float)
@@ -74,7 +78,25 @@ def estimate_seconds_by_stage(
     for server in servers:
         start = engine_named(server.engine).start_seconds + forecast.sizes[server.file] / _DISK_BYTES_PER_S
         seconds[Stage(server.purpose, server.variant)] += start
+    for stage, stage_seconds in _estimate_stages(plan, forecast, servers, store):
+        seconds[stage] += stage_seconds
     return dict(seconds)
+
+
+def _estimate_stages(
+    plan: Plan, forecast: Forecast, servers: Sequence[PlannedServer], store: Store | None
+) -> Iterator[tuple[Stage, float]]:
+    """Add the work that stages estimate themselves, once for each file whose run decides something."""
+    stages = [stage for stage in STAGES if plan.recipe.gate.reaches(stage.min_depth)]
+    served = dict.fromkeys((each.variant, each.file, each.engine) for each in servers if each.is_required)
+    for variant, file, engine in served:
+        backend = engine_named(engine).predict_backend(plan.recipe, forecast.machine)
+        speed = forecast.estimate_speed(file, backend)
+        for stage in stages:
+            if work := stage.estimate_work(forecast, backend == "cpu", store):
+                tokens = _ProbeWork(work.prompt_tokens, work.output_tokens, work.output_tokens // SLOTS, 0)
+                starts = work.tool_starts * (forecast.tool_start_seconds + forecast.sizes[file] / _DISK_BYTES_PER_S)
+                yield Stage(stage.name, variant), starts + _estimate_work_seconds(forecast, speed, tokens, False)
 
 
 def _estimate_baseline(plan: Plan, forecast: Forecast, served_in: Collection[str]) -> _Steps:
@@ -185,7 +207,7 @@ def _estimate_probe_seconds(forecast: Forecast, speed: Speed, depth: Depth, is_o
     gate = forecast.recipe.gate.model_copy(update={"depth": depth})
     seconds = _estimate_work_seconds(forecast, speed, _PROBE_WORK[depth], is_on_cpu)
     reasoning_tokens = count_thinking_replies(forecast.traits, gate) * min(
-        _USUAL_REASONING_TOKENS, gate.reasoning_tokens
+        USUAL_REASONING_TOKENS, gate.reasoning_tokens
     )
     return seconds + reasoning_tokens * max(speed.decode_seconds, SLOTS * speed.prefill_seconds)
 

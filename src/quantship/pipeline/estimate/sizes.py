@@ -119,7 +119,7 @@ def estimate_release(
         forecast = replace(forecast, type_shares=shares, cpu=BASELINE_FORMAT.measure_cpu_speed(types, context))
     downloads = list(found.values())
     others = [*_resolve_judges(plan), *filter(None, [find_compared_base(plan)])]
-    seconds = estimate_seconds_by_stage(plan, forecast, [*downloads, *others], servers)
+    seconds = estimate_seconds_by_stage(plan, forecast, [*downloads, *others], servers, dry_run_in)
     hours = defaultdict[str, float](float)
     for stage, stage_seconds in seconds.items():
         hours[stage.name] += stage_seconds / 3600

@@ -8,6 +8,7 @@ from quantship.core.progress import SHARED, Estimate, Stage
 from quantship.core.step import label_of
 from quantship.core.store import RECORD
 from quantship.recipe.variants import BASELINE
+from quantship.registry import STAGES
 
 _STEP_KINDS = {"quantize": ("quantize", "tune", "repack"), "gate": ("load",)}
 """The steps that show that a stage has run before, where they are not named after it."""
@@ -25,6 +26,8 @@ def list_stages(seconds: Mapping[Stage, float], home: Path, model: str) -> dict[
 def _name_for_display(stage: Stage) -> Stage:
     if stage == Stage("start"):
         return Stage("release")  # Prefect has started by now, which leaves the card and MLflow
+    if any(stage.name == each.name for each in STAGES):
+        return Stage("gate", stage.variant)
     if stage.variant == SHARED or stage.name in ("gate", "benchmark"):
         return stage
     return Stage("convert" if stage.variant == BASELINE else "quantize", stage.variant)

@@ -29,7 +29,6 @@ Message = dict[str, Any]
 _FOR_JUDGING = {"expect", "brief", "required", "depth"}
 # Long prompts share a prefix, so one at a time they reuse the prompt cache.
 _WORKERS = {"long_prompts": 1, "sessions": 3}
-_TOO_LONG = re.compile(r"context|too (long|large)|max(imum)?.{0,20}(length|tokens)", re.IGNORECASE)
 # Under greedy decoding even a healthy base model loops on most prompts, which would hide a broken one.
 _BASE_MODEL_TEMPERATURE = 1.0
 _BASE_MODEL_FACT_TOKENS = 8
@@ -70,7 +69,7 @@ class Asker:
             wanted = max_tokens + self.settings.reasoning_tokens
             room = self.context_tokens - (reply.prompt_tokens or 0) - 1 if self.context_tokens else wanted
             longer = self.client.reply(route, request | {"max_tokens": max(max_tokens, min(wanted, room))})
-            reply = reply if _is_too_long(longer) else longer
+            reply = reply if longer.is_too_long else longer
         self.stall = self.stall or (reply.error if reply.stalled else None)
         return reply
 
@@ -82,10 +81,6 @@ class Asker:
             if tail := self.client.post("/tokenize", asked)["tokens"][-8:]:
                 return str(self.client.post("/detokenize", {"tokens": tail})["prompt"]).rstrip().endswith("<think>")
         return False
-
-
-def _is_too_long(reply: Reply) -> bool:
-    return reply.status in (400, 413, 422) and bool(_TOO_LONG.search(reply.error or ""))
 
 
 def count_thinking_replies(traits: Traits, settings: GateSettings) -> int:
@@ -208,7 +203,7 @@ def _ask_question(asker: Asker, probe: Probe, sample: int, is_chat: bool) -> Ans
             max_tokens = _BASE_MODEL_FACT_TOKENS
     request |= _choose_sampling(probe, sample, temperature, asker.settings.seed)
     reply = asker.request_reply(CHAT if is_chat else COMPLETION, request, max_tokens)
-    if _is_too_long(reply):
+    if reply.is_too_long:
         return None
     return Answer(
         probe=probe.name,
@@ -238,7 +233,7 @@ def _run_session(asker: Asker, probe: Probe, sample: int, thinking: str, with_to
     has_begun = any(message["role"] == "assistant" for message in messages)
     if failed and not has_begun and tools and _refuses_tools(failed):
         return _run_session(asker, probe, sample, thinking, with_tools=False)
-    if failed and _is_too_long(failed):
+    if failed and failed.is_too_long:
         failed = None
         if not has_begun:
             return None

@@ -5,7 +5,7 @@ import ctypes
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
@@ -41,8 +41,17 @@ def tokenize(vocab: Any, text: bytes, *, add_special: bool, parse_special: bool)
     return list(buffer[:length])
 
 
+class Row(NamedTuple):
+    """One token of a batch."""
+
+    token: int
+    position: int
+    sequence: int
+    has_logits: bool
+
+
 class Model:
-    def __init__(self, args: argparse.Namespace, context_tokens: int, batch_tokens: int) -> None:
+    def __init__(self, args: argparse.Namespace, context_tokens: int, batch_tokens: int, sequences: int = 1) -> None:
         model_params = llama_cpp.llama_model_default_params()
         model_params.n_gpu_layers = args.n_gpu_layers
         model_params.use_extra_bufts = os.environ.get("LLAMA_ARG_REPACK") != "0"  # as llama.cpp's tools read it
@@ -53,6 +62,8 @@ class Model:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_ubatch = context_tokens, batch_tokens, batch_tokens
         params.n_threads = params.n_threads_batch = self.threads = args.threads
+        if sequences > 1:
+            params.n_seq_max, params.kv_unified = sequences, True
         params.op_offload = not args.no_op_offload
         params.type_k, params.type_v = _CACHE_TYPES[args.cache_type_k], _CACHE_TYPES[args.cache_type_v]
         self.context = llama_cpp.llama_init_from_model(self.model, params)
@@ -70,16 +81,18 @@ class Model:
 
     def decode(self, tokens: Sequence[int], first_output: int, first_position: int = 0) -> Array:
         """Return the logits from position `first_output` on. They are llama.cpp's buffer, which each call reuses."""
+        positions = enumerate(tokens, first_position)
+        return self.decode_rows([Row(token, position, 0, position >= first_output) for position, token in positions])
+
+    def decode_rows(self, batch_rows: Sequence[Row]) -> Array:
         batch = self._batch
-        batch.n_tokens = len(tokens)
-        for index, token in enumerate(tokens):
-            batch.token[index], batch.pos[index] = token, first_position + index
-            batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
-            batch.logits[index] = first_position + index >= first_output
+        batch.n_tokens = len(batch_rows)
+        for index, row in enumerate(batch_rows):
+            batch.token[index], batch.pos[index], batch.logits[index] = row.token, row.position, row.has_logits
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, row.sequence
         if status := llama_cpp.llama_decode(self.context, batch):
             raise SystemExit(f"llama_decode returned {status}.")
-        rows = len(tokens) - max(first_output - first_position, 0)
-        if rows <= 0:
+        if not (rows := sum(row.has_logits for row in batch_rows)):
             return np.empty((0, self.vocab_size), np.float32)
         pointer = ctypes.cast(llama_cpp.llama_get_logits(self.context), ctypes.POINTER(ctypes.c_float))
         return np.ctypeslib.as_array(pointer, [rows, self.vocab_size])

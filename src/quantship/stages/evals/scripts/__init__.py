@@ -1,0 +1,1 @@
+"""Scripts that run in the lm-eval toolchain."""
