@@ -46,6 +46,12 @@ deployments:
       base:
         __prefect_kind: json
         value: {__prefect_kind: jinja, template: '{{ event.payload.get(''base'', none) | tojson }}'}
+      evals:
+        __prefect_kind: json
+        value: {__prefect_kind: jinja, template: '{{ event.payload.get(''evals'', none) | tojson }}'}
+      eval_limit:
+        __prefect_kind: json
+        value: {__prefect_kind: jinja, template: '{{ event.payload.get(''eval_limit'', none) | tojson }}'}
 - name: cpu
   entrypoint: quantship.flows.work.work
   tags: [quantship]

@@ -13,9 +13,11 @@ from quantship.core.toolchain import MARKER
 from quantship.engines.vllm.toolchain import ensure_vllm
 from quantship.formats.gguf.toolchain import ensure_llama_cpp
 from quantship.formats.modelopt.toolchain import ensure_modelopt
+from quantship.recipe.evals import EvalSettings
 from quantship.recipe.model import LlamaCppSettings, ModelOptSettings, VllmOrigin
 from quantship.release.hub import remote as retry
 from quantship.release.mlflow import outbox
+from quantship.stages.evals.harness import Harness
 from tests.support.fake_release import CARD, ReleaseFactory
 from tests.support.files import checkpoint_files
 from tests.support.hub import TOKEN, FakeHub
@@ -129,6 +131,11 @@ def vllm(user_toolchains):
     if sys.platform != "linux":
         pytest.skip("vLLM is released for Linux only")
     return link_user_toolchain(user_toolchains, lambda: ensure_vllm(VllmOrigin()))
+
+
+@pytest.fixture(scope="session")
+def lm_eval(user_toolchains):
+    return link_user_toolchain(user_toolchains, Harness(EvalSettings()).ensure)
 
 
 @pytest.fixture(scope="session")

@@ -52,7 +52,8 @@ class PackedRecipe(Frozen):
                 return list(map(localize, value))
             if not (files := self.files.get(value)):
                 return value
-            return receive(store, shared, "recipe", Path(value).name, files).folder / files[0].path
+            name = max((file.path for file in files if os.path.normpath(value).endswith(f"/{file.path}")), key=len)
+            return receive(store, shared, "recipe", Path(name).name, files).folder / name
 
         fields = dict(self.fields)
         for section, key in _FILE_KEYS:

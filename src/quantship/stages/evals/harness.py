@@ -120,7 +120,7 @@ class Harness:
             token = get_token()
             self._run(job, "build_items.py", task, request, {"HF_TOKEN": token} if token else {})
 
-        output = store.run(Step("eval-task", task.name or "", "", inputs), build)
+        output = store.run(Step("eval-task", "", task.name or "", inputs), build)
         return Task(task, LoadedTask.model_validate_json(output.files[_RESULT].path.read_bytes()), definition)
 
     def score(self, job: Job, task: Task, responses: Sequence[tuple[Item, Any]]) -> list[dict[str, Any]]:

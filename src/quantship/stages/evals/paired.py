@@ -96,7 +96,8 @@ class NonInferiority:
 
     def count_items_needed(self, paired: Paired) -> int | None:
         """Estimate the items in all that would settle the test, if they flipped at the same rates."""
-        n = paired.n
+        # Half a flip more each way, since a few items without one do not mean that the rest have none.
+        paired, n = paired._replace(lost=paired.lost + 0.5, gained=paired.gained + 0.5), paired.n
         while (n := math.ceil(1.05 * n)) <= _MOST_ITEMS_NEEDED:
             larger = NonInferiority(n, self.margin, self.tasks, self.stop_early)
             if larger.decide(Paired(*(count * n / paired.n for count in paired)), is_early=False)[0] != "inconclusive":

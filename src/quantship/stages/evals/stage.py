@@ -10,7 +10,7 @@ from quantship.api.fidelity import FileAccess
 from quantship.api.findings import Blame, Finding, Notes, NotRun
 from quantship.api.stages import Judgement, Stage, StageContext, Work
 from quantship.core import progress
-from quantship.core.errors import QuantshipError, UnsupportedError
+from quantship.core.errors import InputError, QuantshipError, UnreachableError, UnsupportedError
 from quantship.core.files import sha256_json
 from quantship.core.machine import CPU, this_machine
 from quantship.core.store import Store
@@ -149,10 +149,13 @@ def _score_tasks(
         progress.note(str(error))
         notes.append(NotRun(check=EVALS, reason=strip_folders(error.cause)))
 
-    try:
-        tasks = [harness.load(context.store, entry) for entry in entries]
-    except QuantshipError as error:
-        skip(error)
+    for entry in entries:
+        try:
+            tasks.append(harness.load(context.store, entry))
+        except QuantshipError as error:
+            skip(error)
+            if not isinstance(error, InputError) or isinstance(error, UnreachableError):
+                break  # without lm-eval or a network, the other tasks would only wait for the same error
     # Generation comes first, while the gate's server is still up.
     for task in sorted(tasks, key=lambda task: not task.generates):
         asker = Asker(context.store, server, context.settings, harness, task)

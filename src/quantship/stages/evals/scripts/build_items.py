@@ -95,16 +95,17 @@ def main(request: Request) -> dict[str, Any]:
     order = sorted(((row + 0.5) / size, name, row) for name, size in sizes.items() for row in range(size))
     chosen, items = order[: request["limit"]], {}
     for name, count in Counter(name for _, name, _ in chosen).items():
-        task = tasks[name]
+        task = chat_task = tasks[name]
         plain = build_requests(task, request, count, is_chat=False)
         chat = None
         if task.OUTPUT_TYPE == "generate_until":
-            chat_task = load_subtasks(request, is_chat=True)[name] if "kind" in request else task
+            if "kind" in request:
+                chat_task = load_subtasks(request, is_chat=True)[name]
             chat = build_requests(chat_task, request, count, is_chat=True)
         for row, instances in plain.items():
             if chat and len(instances) > 1:
                 raise Refusal("metric", "makes several kinds of request for one item")
-            item = items[name, row] = {"subtask": name, **describe_item(task, instances)}
+            item = items[name, row] = {"subtask": name, **describe_item(chat_task, instances)}
             if chat:
                 item["plain"] = describe_prompt(instances[0], request, is_chat=False)
                 item["chat"] = describe_prompt(chat[row][0], request, is_chat=True)

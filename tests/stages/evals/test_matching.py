@@ -1,0 +1,32 @@
+import pytest
+
+from quantship.stages.evals.scripts.matching import is_right
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("9 eggs at $2 make $18.", "18"),
+        ("It costs 1,250.00 dollars", "$1250"),
+        ("So \\boxed{70{,}000}, after 2 steps.", "70,000"),
+        ("It falls to −4.", "-4"),
+        ("Pages 3-7", "7"),
+        ("About .5", "0.5"),
+        ("#### 12\nI hope that 1 answer is enough.", "12"),
+        ("That is 25%.", "25%"),
+        ("The capital is **PARIS**.", "Paris."),
+        ("It is New\nYork", "new york"),
+        ("答案是北京。", "北京"),
+        ("Use C++ for it", "c++"),
+    ],
+)
+def test_a_reply_with_the_answer_is_right(reply, answer):
+    assert is_right(reply, ["something else", answer])
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [("18 less 2 is 16", "18"), ("It is 180", "18"), ("-4", "4"), ("I do not know", "no"), ("", "0"), ("Yes.", ".")],
+)
+def test_any_other_reply_is_wrong(reply, answer):
+    assert not is_right(reply, [answer])
