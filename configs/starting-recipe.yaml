@@ -22,6 +22,11 @@ variants: [Q2_K, Q3_K_M, Q4_K_M, Q5_K_M, NVFP4]
 #   limits_by_variant:
 #     Q4_K_M: {max_kld: 0.05}
 
+## Task scores against the baseline's: a preset, lm-eval's tasks, or a JSONL file of your own items.
+# evals:
+#   tasks: [quick]
+#   margin: 2%
+
 ## Builds a variant that quantization has spoiled again, a little larger.
 # repair:
 #   tries: 2
