@@ -3,12 +3,12 @@ presets:
   quick:
     - {task: lambada_openai, limit: 1000}
     - {task: arc_easy, limit: 1000}
-    - {task: gsm8k, limit: 250, thinking: false, generation: {max_gen_toks: 512}}
+    - {task: gsm8k, limit: 250, thinking: false}
   standard:
     - {task: lambada_openai}
     - {task: arc_easy}
     - {task: mmlu, limit: 5000}
-    - {task: gsm8k, generation: {max_gen_toks: 512}}
+    - {task: gsm8k}
     - {task: ifeval}
 
 # For `plan`, which does not download these tasks: the items, and the tokens read and generated for each.

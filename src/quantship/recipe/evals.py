@@ -5,11 +5,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    SerializationInfo,
+    ValidationInfo,
+    field_serializer,
+)
 
 from quantship.core.errors import InputError
 from quantship.core.models import Frozen
-from quantship.recipe.fields import NamesOrPaths, Options, Private, lower, parse_percent, resolve_from_recipe_folder
+from quantship.recipe.fields import NamesOrPaths, as_list, lower, parse_percent, resolve_from_recipe_folder
 from quantship.recipe.variants import canonical_name
 
 _FILE = re.compile(r"/|^[.~]|\.[a-z]{3,6}$", re.IGNORECASE)
@@ -28,8 +39,21 @@ def _resolve_if_file(task: str, info: ValidationInfo) -> str:
 Margin = Annotated[float, BeforeValidator(parse_percent), AfterValidator(_check_margin)]
 
 
+class Generation(Frozen):
+    """Overrides a task's generation_kwargs."""
+
+    max_gen_toks: PositiveInt | None = Field(None, validation_alias=AliasChoices("max_gen_toks", "max_tokens"))
+    until: Annotated[tuple[str, ...] | None, BeforeValidator(as_list)] = None
+    temperature: NonNegativeFloat | None = None
+    top_p: NonNegativeFloat | None = None
+    top_k: NonNegativeInt | None = None
+    min_p: NonNegativeFloat | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: NonNegativeFloat | None = None
+
+
 class EvalTask(Frozen):
-    task: Annotated[str, Field(min_length=1), AfterValidator(_resolve_if_file), Private]
+    task: Annotated[str, Field(min_length=1), AfterValidator(_resolve_if_file)]
     """A preset, the name of an lm-eval task or group, an lm-eval YAML file, or a JSONL file of items."""
     name: Annotated[str, Field(min_length=1)] | None = None
     """The name that the scores are shown and published under. By default, the task's or the file's."""
@@ -41,12 +65,17 @@ class EvalTask(Frozen):
     chat: bool | None = None
     """If false, a chat model gets a generation task's prompts without its chat template."""
     thinking: bool | None = None
-    generation: Options = Field(default_factory=dict)
-    """Overrides the task's generation_kwargs, such as max_gen_toks."""
+    generation: Generation = Generation()
 
     @property
     def path(self) -> Path | None:
         return Path(self.task) if self.task.startswith("/") else None
+
+    @field_serializer("task", when_used="json")
+    def _hide_the_path(self, task: str, info: SerializationInfo) -> str:
+        if self.path and (info.context or {}).get("public"):
+            return f"{self.name or self.path.stem}{self.path.suffix}"
+        return task
 
 
 def _split_tasks(value: object) -> object:

@@ -9,7 +9,7 @@ from tests.conftest import use_fake_hub
 
 
 @pytest.fixture
-def data_hub(monkeypatch):
+def data_hub(monkeypatch, tmp_path):
     """Yields a function that puts a data set on a stand-in for the Hub, in the layout of the real ones."""
 
     def push(repo, config, **splits):
@@ -21,5 +21,6 @@ def data_hub(monkeypatch):
         card = yaml.safe_dump({"configs": [{"config_name": config, "data_files": data_files}]})
         hub.push(repo, files | {"README.md": f"---\n{card}---\n".encode()})
 
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
     with use_fake_hub(monkeypatch) as hub:
         yield push

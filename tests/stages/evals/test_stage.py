@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -10,11 +11,16 @@ import pytest
 
 from quantship.api.stages import Trial
 from quantship.core.errors import InputError
+from quantship.core.process import Job
+from quantship.core.progress import activity
 from quantship.recipe.model import Recipe
 from quantship.recipe.profile import Profile
 from quantship.serving.client import Client
+from quantship.serving.reply import Reply
 from quantship.serving.server import Server, Traits
+from quantship.stages.evals.harness import Harness
 from quantship.stages.evals.stage import EvalsStage
+from quantship.stages.evals.tasks import list_tasks
 from quantship.stages.gate import Gate
 from tests.support.files import write_files
 from tests.support.gpus import gpu, simulate_gpus
@@ -119,7 +125,7 @@ def test_lm_evals_own_task_loads_from_the_hub_and_a_thinking_models_reasoning_is
     )
     request = thinker.requests[0]
     assert [message["role"] for message in request["messages"]] == ["user", "assistant"] * 5 + ["user"]
-    assert "stop" not in request and request["max_tokens"] == 256 + 4096
+    assert "stop" not in request and request["max_tokens"] == 1024 + 4096
     assert request["chat_template_kwargs"]["enable_thinking"] is True
 
 
@@ -199,6 +205,64 @@ def test_a_gpu_release_runs_the_quick_preset_unasked_and_that_rejects_nothing(ru
     report = run()
     assert [(each.task, each.verdict) for each in report.evals] == [("gsm8k", "fail")]
     assert report.passed and "Only a task that --eval or the recipe names" in report.findings[0].message
+
+
+@pytest.mark.long
+def test_a_reply_that_fails_beside_others_is_asked_again_and_unfinished_reasoning_is_no_answer(run_gate, sums):
+    errors = [Turn("Context size has been exceeded.", status=500)]
+
+    def turn(text):
+        if "1001" in text:
+            return Turn(text, finish_reason="length")
+        return errors.pop() if "1002" in text and errors else Turn(text)
+
+    thinker = Adder("BF16", traits=replace(CHAT, chat_template="<think>"), turn=turn)
+    (report,) = run_gate({"tasks": sums, "limit": 4}, thinker)
+    assert ([(each.n, each.value) for each in report.evals], len(thinker.requests)) == ([(4, 0.75)], 5)
+
+
+@pytest.mark.long
+def test_a_stall_rejects_only_where_tasks_were_asked_for(run_gate, sums, data_hub, monkeypatch):
+    data_hub("openai/gsm8k", "main", train=SUMS[100:], test=SUMS[:2])
+    monkeypatch.setattr(Client, "reply", lambda *_: Reply(error="No tokens came.", stalled=True))
+    with simulate_gpus(gpu("NVIDIA H100 80GB HBM3", 80)):
+        (asked,), (unasked,) = (run_gate(evals, Adder("BF16", target="h100")) for evals in (sums, {}))
+    assert [(each.check, each.blame) for each in asked.findings] == [("stall", "engine")]
+    assert unasked.passed and "stalled" in unasked.not_run[-1].reason
+
+
+@pytest.mark.long
+def test_the_other_tasks_of_the_presets_load_and_are_scored_without_their_data(store, data_hub, tmp_path, monkeypatch):
+    """The rows are made up, with the columns of the real data sets."""
+    (tmp_path / "nltk" / "tokenizers" / "punkt_tab").mkdir(parents=True)  # or IFEval would download it
+    monkeypatch.setenv("NLTK_DATA", str(tmp_path / "nltk"))
+    arc = [{"question": "Which?", "choices": {"text": ["wrong", "right"], "label": ["A", "B"]}, "answerKey": "B"}]
+    mmlu = [{"question": "Which?", "subject": "anatomy", "choices": ["w", "x", "y", "z"], "answer": 1}]
+    ifeval = {"key": 1, "prompt": "Use no commas.", "instruction_id_list": ["punctuation:no_comma"]}
+    data_hub("allenai/ai2_arc", "ARC-Easy", train=arc, validation=arc, test=arc)
+    data_hub("cais/mmlu", "anatomy", dev=mmlu, test=mmlu)
+    data_hub("EleutherAI/lambada_openai", "default", test=[{"text": "To be or not to be"}])
+    data_hub("google/IFEval", "default", train=[ifeval | {"kwargs": [{"num_words": None}]}])
+    second = [(-2, False), (-1, False), (-3, False), (-4, False)]
+    responses = {
+        "arc_easy": (second[:2], second[1:3]),
+        "mmlu_anatomy": (second, second[::-1]),
+        "lambada_openai": ([(-1, True)], [(-1, False)]),
+        "ifeval": (["None here"], ["One, here"]),
+    }
+    settings = Recipe.model_validate({"evals": list(responses)}).evals
+    harness, scores = Harness(settings), {}
+    tasks = [harness.load(store, task) for task in list_tasks(settings)]
+    shutil.rmtree(tmp_path / "huggingface")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for task in tasks:
+        with activity("score") as bar:
+            pairs = [(task.loaded.items[0], each) for each in responses[task.name]]
+            scores[task.name] = [
+                each["score"] for each in harness.score(Job(tmp_path, tmp_path / "log", bar), task, pairs)
+            ]
+    assert scores == {name: [1, 0] for name in responses}
+    assert tasks[2].loaded.items[0].pairs == (("To be or not to", " be"),)
 
 
 def test_on_a_cpu_no_task_runs_unasked(run_gate):

@@ -76,6 +76,13 @@ def test_a_named_task_replaces_a_presets_and_the_option_overrides_every_limit(lo
     assert limits(settings.with_options(["gsm8k,piqa"], None)) == {"gsm8k": 7, "piqa": None}
 
 
+def test_settings_of_a_preset_reach_its_tasks_and_a_misspelt_one_is_refused(load):
+    tasks = list_tasks(load("evals: [{task: quick, generation: {max_tokens: 9}}]").evals)
+    assert [task.generation.max_gen_toks for task in tasks] == [9, 9, 9]
+    with pytest.raises(InputError, match=r"max_token\. Did you mean"):
+        load("evals: {tasks: [{task: gsm8k, generation: {max_token: 9}}]}")
+
+
 def test_plan_knows_the_size_of_every_task_in_a_preset():
     catalog = read_catalog()
     assert {task.task for preset in catalog.presets.values() for task in preset} == set(catalog.sizes)
@@ -84,6 +91,7 @@ def test_plan_knows_the_size_of_every_task_in_a_preset():
 def test_a_published_recipe_has_no_path_of_a_task(load, tmp_path):
     public = load("evals: my items.jsonl").public()
     assert public["evals"]["tasks"][0]["task"] == "my items.jsonl" and str(tmp_path) not in json.dumps(public)
+    assert "my items" not in json.dumps(load("evals: {task: my items.jsonl, name: support}").public())
     assert "evals" not in load("version: 1").public()
 
 

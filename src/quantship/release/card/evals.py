@@ -60,6 +60,8 @@ def make_evals_table(manifest: Manifest) -> ScoreTable | None:
             label, result = "source" if has_source_as_baseline(run) else reference, _without_comparison(result)
         elif reference != BASELINE and not has_source_as_baseline(run):
             notes.append(f"The baseline of {entry.name} is {reference}.")
+        if result.verdict == "fail" and run.verdict == "pass":
+            notes.append("A task that the release did not require can fail without rejecting the variant.")
         if is_proxy_run(entry, run):
             label += PROXY
             notes.append(describe_proxy(run))

@@ -29,7 +29,8 @@ from quantship.stages.measuring import SLOTS, compute_needs, may_think
 T = TypeVar("T")
 _GPU_WORKERS = 32
 _REPLIES_IN_A_STEP, _PAIRS_IN_A_STEP, _SCORES_IN_A_STEP = 256, 8192, 8192
-_BYTES_PER_TOKEN = 2  # few texts have less
+# Engines would otherwise take these from the model's files, and each applies them in its own way.
+_PLAIN_GREEDY = {"temperature": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _TEMPLATE_TOKENS = 256
 _LOWEST_LIKELIHOOD = -1e30  # for a token that the model rules out; JSON has no infinity
 
@@ -101,7 +102,8 @@ class Asker:
         return prompt.max_tokens + self._may_think * self.gate.reasoning_tokens
 
     def _make_requests(self, prompt: Prompt) -> Iterator[dict[str, Any]]:
-        body: dict[str, Any] = {"temperature": 0, **prompt.sampling, "max_tokens": self._count_answer_tokens(prompt)}
+        body: dict[str, Any] = {**_PLAIN_GREEDY, **prompt.sampling, "max_tokens": self._count_answer_tokens(prompt)}
+        body["repeat_penalty"] = body["repetition_penalty"]  # llama-server's name for it
         if isinstance(prompt.content, str):
             body["prompt"] = prompt.content
         else:
@@ -147,14 +149,49 @@ class Asker:
         if not bodies:
             return []
         prompts = filter(None, map(self._prompt_of, self.task.loaded.items))
-        sizes = (
-            len(str(each.content).encode()) // _BYTES_PER_TOKEN + self._count_answer_tokens(each) for each in prompts
-        )
+        sizes = (_estimate_tokens(each.content) + self._count_answer_tokens(each) for each in prompts)
         needs = self._choose_needs(max(sizes) + _TEMPLATE_TOKENS)
-        compute = partial(self._run_on_server, needs, _request_reply)
+
+        def compute(job: Job, requests: list[dict[str, Any]]) -> list[Any]:
+            replies = self._run_on_server(needs, self._request_reply, job, requests)
+            # A request may have failed only because the others filled a shared cache, so it is sent again, alone.
+            failed = [number for number, reply in enumerate(replies) if reply.error and not reply.is_too_long]
+            for number in failed:
+                (replies[number],) = self._run_on_server(needs, self._request_reply, job, [requests[number]])
+            return [self._read_reply(reply, body) for reply, body in zip(replies, requests, strict=True)]
+
         return compute_by_item(
             self.store, self._describe_step("eval-replies", needs), bodies, compute, _REPLIES_IN_A_STEP
         )
+
+    def _request_reply(self, client: Client, body: dict[str, Any]) -> Reply:
+        route = CHAT if "messages" in body else COMPLETION
+        reply = client.reply(route, body)
+        if reply.is_too_long:
+            # vLLM refuses a request whose longest answer would not fit. Only in a chat does no limit mean "the rest".
+            room, limit = None, self.server.traits().context_tokens
+            if route == COMPLETION and limit and client.dialect.is_exact:
+                room = max(1, limit - len(client.tokenize(body["prompt"], add_special=True)))
+            reply = client.reply(route, body | {"max_tokens": room})
+        if reply.stalled:
+            raise ServerFailedError("stall", reply.error or "", ())
+        # llama-server answers with 500 if it cannot parse the model's output, and also if its template raises an error.
+        is_refused = reply.status not in (None, 500) or "jinja" in (reply.error or "").lower()
+        if is_refused and not reply.is_too_long:
+            raise RequestRefusedError(reply.error)
+        return reply
+
+    def _read_reply(self, reply: Reply, body: dict[str, Any]) -> dict[str, Any] | None:
+        if reply.error and TOO_LONG.search(reply.error):
+            return None
+        text, is_cut_off = "" if reply.error else reply.content, reply.finish_reason == "length"
+        if body.get("continue_final_message"):
+            text = text.removeprefix(body["messages"][-1]["content"])
+        elif self._may_think and is_cut_off and not reply.reasoning and "</think>" not in text:
+            text = ""  # the template has opened the reasoning, and it never ended
+        elif "messages" in body:  # a server without a reasoning parser leaves the reasoning in the content
+            text = text.rpartition("</think>")[2].partition("<think>")[0].lstrip()
+        return {"text": text, "is_cut_off": is_cut_off, "has_failed": bool(reply.error)}
 
     def _compute_likelihoods(self, pairs: list[tuple[str, str]]) -> list[Any]:
         if not pairs:
@@ -167,7 +204,8 @@ class Asker:
 
     def _choose_scorer(self) -> LikelihoodScorer:
         server = self.server
-        most_bytes = max(len("".join(pair).encode()) for item in self.task.loaded.items for pair in item.pairs)
+        pairs = [pair for item in self.task.loaded.items for pair in item.pairs]
+        most_bytes = max(len("".join(pair).encode()) for pair in pairs)
         if isinstance(server, ComputesLikelihoods) and (own := server.make_likelihood_scorer(most_bytes + 2)):
             return replace(own, step=own.step.detailed(self.task.name))
         if not server.dialect.likelihoods:
@@ -175,9 +213,14 @@ class Asker:
                 f"The task {self.task.name} needs log-likelihoods, which only llama-server and vLLM give.",
                 "Choose a generation task, such as gsm8k.",
             )
-        needs, limit = self._choose_needs(most_bytes // _BYTES_PER_TOKEN), server.traits().context_tokens
+        needs, limit = self._choose_needs(max(map(_estimate_tokens, pairs))), server.traits().context_tokens
         send = partial(_request_likelihood, limit and limit - 1)
         return LikelihoodScorer(self._describe_step("likelihoods", needs), partial(self._run_on_server, needs, send))
+
+
+def _estimate_tokens(content: object) -> int:
+    """Err on the high side. JSON takes six characters for one that is not ASCII."""
+    return len(json.dumps(content)) // 3
 
 
 def _request_likelihood(max_tokens: int | None, client: Client, pair: tuple[str, str]) -> Likelihood | None:
@@ -189,31 +232,6 @@ def _request_likelihood(max_tokens: int | None, client: Client, pair: tuple[str,
         if TOO_LONG.search(str(error)):
             return None
         raise
-
-
-def _request_reply(client: Client, body: dict[str, Any]) -> dict[str, Any] | None:
-    route = CHAT if "messages" in body else COMPLETION
-    reply = client.reply(route, body)
-    if reply.is_too_long:  # vLLM refuses a request whose longest possible answer would not fit
-        reply = client.reply(route, body | {"max_tokens": None})
-    if reply.is_too_long:
-        return None
-    if reply.stalled:
-        raise ServerFailedError("stall", reply.error or "", ())
-    # llama-server answers with 500 if it cannot parse the model's output, and also if its template raises an error.
-    if reply.error and (reply.status not in (None, 500) or "jinja" in reply.error.lower()):
-        raise RequestRefusedError(reply.error)
-    text = "" if reply.error else _read_answer(reply, body)
-    return {"text": text, "is_cut_off": reply.finish_reason == "length", "has_failed": bool(reply.error)}
-
-
-def _read_answer(reply: Reply, body: dict[str, Any]) -> str:
-    """Return the text after the reasoning, which is part of the content where the server has no parser for it."""
-    if "messages" not in body:
-        return reply.content
-    if body.get("continue_final_message"):
-        return reply.content.removeprefix(body["messages"][-1]["content"])
-    return reply.content.rpartition("</think>")[2].partition("<think>")[0].lstrip()
 
 
 def _cut_at_stop(text: str, stop: Sequence[str]) -> str:

@@ -5,6 +5,7 @@ from quantship.core.store import Store
 from quantship.recipe.evals import EvalSettings, EvalTask
 from quantship.stages.evals.harness import Harness, Task
 from quantship.stages.evals.own_items import read_own_items
+from quantship.stages.evals.paired import NonInferiority
 from quantship.stages.evals.task_files import is_yaml
 from quantship.stages.evals.tasks import TaskSize, list_tasks, read_catalog
 
@@ -16,14 +17,15 @@ _UNKNOWN_TASK = TaskSize(items=1000, prompt_tokens=300, output_tokens=50)
 def estimate_work(settings: EvalSettings, reasoning_tokens: int, store: Store | None) -> Work:
     """With a store, load the tasks whose size is not known."""
     prompt_tokens = output_tokens = 0.0
-    tasks = list_tasks(settings)
-    for task in tasks:
+    starts = 0
+    for task in list_tasks(settings):
         size = _find_size(settings, task, store)
         items = min(size.items, task.limit or size.items)
+        starts += len(NonInferiority(items, settings.margin, 1, settings.stop_early).looks)
         thinks = bool(size.output_tokens) and task.thinking is not False and task.chat is not False
         prompt_tokens += items * size.prompt_tokens
         output_tokens += items * (size.output_tokens + thinks * reasoning_tokens)
-    return Work(round(prompt_tokens), round(output_tokens), tool_starts=len(tasks))
+    return Work(round(prompt_tokens), round(output_tokens), starts)
 
 
 def _find_size(settings: EvalSettings, task: EvalTask, store: Store | None) -> TaskSize:

@@ -29,6 +29,7 @@ _NEXT_STEPS = {
     "metric": "Choose another task, or set its `metric` in the recipe to one that scores each item from 0 to 1.",
     "package": "Add the package to evals.packages in the recipe.",
     "network": "Check the connection to the Hub, or give the items as a local JSONL file.",
+    "nltk": "Put that resource in a folder, and set NLTK_DATA to it.",
     "task": "Check the task's definition and its data set. A gated data set needs a Hub token with access to it.",
 }
 
@@ -105,15 +106,17 @@ class Harness:
         # An item of a JSONL file is scored by its own row alone, so its score outlives a change to the other rows.
         origin = [task.task] if not path else files * is_yaml(path)
         definition = sha256_json([LOCK.digest, self.settings.packages, origin, task.metric, 1])
+        prompts = task.model_dump(include={"limit", "num_fewshot"})
+        prompts["generation"] = task.generation.model_dump(exclude_none=True)
         inputs = {
             "task": definition,
             "files": files,
-            "prompts": task.model_dump(include={"limit", "num_fewshot", "generation"}),
+            "prompts": prompts,
             "code": self.settings.allow_code,
         }
 
         def build(job: Job) -> None:
-            request = self._describe(task) | task.model_dump(include={"limit", "num_fewshot", "generation"})
+            request = self._describe(task) | prompts
             if path and not is_yaml(path):
                 request["rows"] = read_own_items(path).rows
             # Only this script gets the token, for gated data sets. It never sees a model's output.
@@ -162,8 +165,7 @@ class Harness:
         with tempfile.TemporaryDirectory(prefix="quantship-evals-") as folder:
             path, refusal = Path(folder, "request.json"), Path(folder, "refusal.json")
             path.write_text(json.dumps(request))
-            # The prompts are stored, so the data sets' own cache would only be a second copy of a user's items.
-            env = env | {"HF_DATASETS_CACHE": folder, "TQDM_DISABLE": "1", "HF_ALLOW_CODE_EVAL": allowed}
+            env = env | {"TQDM_DISABLE": "1", "HF_ALLOW_CODE_EVAL": allowed}
             env["HF_DATASETS_TRUST_REMOTE_CODE"] = allowed
             run_script(job, python_in(self.ensure()), f"{_SCRIPTS}/{script}", [path, job.folder / _RESULT], env)
             if refusal.exists():

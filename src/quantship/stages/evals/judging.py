@@ -95,7 +95,7 @@ def _list_flips(own: TaskScores, baseline: TaskScores) -> Iterator[Flip]:
 
 
 def report_verdict(result: EvalResult, blame: Blame | None) -> Iterator[Finding]:
-    """Without `blame`, a failure is only a warning."""
+    """`blame` is None for a task that nobody asked for. Its failure is only a warning."""
     if result.verdict == "pass" or result.baseline is None or result.interval is None:
         return
     low, high = (100 * bound for bound in result.interval)
@@ -118,7 +118,8 @@ def report_verdict(result: EvalResult, blame: Blame | None) -> Iterator[Finding]
     else:
         has = f", and the task has {result.items_available:,}" if result.items_needed > result.items_available else ""
         ending = f"To tell whether the loss is within {margin} would take about {result.items_needed:,} items{has}."
-    yield Finding(check=EVALS, severity="warning", message=f"{figures} {ending}")
+    is_notable = blame or result.verdict == "fail"
+    yield Finding(check=EVALS, severity="warning" if is_notable else "info", message=f"{figures} {ending}")
 
 
 def report_unanswered(own: TaskScores) -> Iterator[Finding]:

@@ -165,10 +165,9 @@ def _score_tasks(
             progress.note(error.message)  # not in the finding, since it may quote an item
             check = error.check if isinstance(error, ServerFailedError) else "crash"
             message = f"{server.title} stalled or crashed during the task {task.name}."
-            notes += [
-                Finding(check=check, severity="error", message=message, blame="engine"),
-                NotRun(check=EVALS, reason=message),
-            ]
+            notes.append(NotRun(check=EVALS, reason=message))
+            if context.recipe.evals.tasks:
+                notes.append(Finding(check=check, severity="error", message=message, blame="engine"))
             break
         except QuantshipError as error:
             skip(error)

@@ -39,7 +39,7 @@ def list_tasks(settings: EvalSettings) -> list[EvalTask]:
     presets, shared = read_catalog().presets, settings.model_dump(include={"limit", "thinking"}, exclude_none=True)
     from_presets, named = dict[str, EvalTask](), list[EvalTask]()
     for entry in entries:
-        own = shared | entry.model_dump(exclude_defaults=True, exclude={"task", "name"})
+        own = shared | {key: getattr(entry, key) for key in entry.model_dump(exclude_defaults=True, exclude={"task"})}
         if preset := presets.get(entry.task.lower()):
             from_presets |= {task.task: task.model_copy(update=own | {"name": task.task}) for task in preset}
         else:

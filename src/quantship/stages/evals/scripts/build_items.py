@@ -10,11 +10,14 @@ import numpy as np
 from lm_eval.api.metrics import mean
 from lm_eval.models.utils import normalize_gen_kwargs
 
+from quantship.stages.evals.scripts.grading import SHOWN_CHARACTERS, grade
 from quantship.stages.evals.scripts.loading import Refusal, Request, load_subtasks, run
 
 _FEWSHOT_SEED = 1234  # lm-eval's default, like the other two seeds
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "presence_penalty")
-_SHOWN_CHARACTERS = 2000
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "repetition_penalty")
+# Where a task sets no limit. The first is lm-eval's default; a chat model explains at more length.
+_MAX_TOKENS, _MAX_CHAT_TOKENS = 256, 1024
+_TRIAL_ITEMS, _TRIAL_REPLY = 200, "This is a trial. The answer is 1."
 
 
 def choose_metric(task: Any, wanted: str | None) -> dict[str, str]:
@@ -52,7 +55,7 @@ def describe_prompt(instance: Any, request: Request, *, is_chat: bool) -> dict[s
     overrides = request["generation"]
     if "temperature" in overrides:
         overrides = {"do_sample": overrides["temperature"] > 0, **overrides}
-    options = normalize_gen_kwargs(options | overrides)
+    options = normalize_gen_kwargs(options | overrides, _MAX_CHAT_TOKENS if is_chat else _MAX_TOKENS)
     return {
         "content": json.loads(context) if is_chat else context,
         "stop": [text for text in options["until"] if text],
@@ -73,9 +76,18 @@ def describe_item(task: Any, instances: list[Any]) -> dict[str, Any]:
             expected = choices[expected]
     return {
         "doc": json.dumps(doc, default=str),
-        "question": str(question)[-_SHOWN_CHARACTERS:],
-        "expected": str(expected).strip()[-_SHOWN_CHARACTERS:],
+        "question": str(question)[-SHOWN_CHARACTERS:],
+        "expected": str(expected).strip()[-SHOWN_CHARACTERS:],
     }
+
+
+def try_grading(task: Any, chosen: dict[str, str], item: dict[str, Any]) -> None:
+    """Grade a made-up response, so that a missing package or resource shows before any model has answered."""
+    if not getattr(task, "UNSAFE_CODE", False):
+        responses = (
+            [_TRIAL_REPLY] * item["plain"]["repeats"] if "plain" in item else [(-1.0, False)] * len(item["pairs"])
+        )
+        grade(task, chosen, json.loads(item["doc"]), responses)
 
 
 def find_shared(values: Iterable[Any]) -> Any:
@@ -111,6 +123,8 @@ def main(request: Request) -> dict[str, Any]:
                 item["chat"] = describe_prompt(chat[row][0], request, is_chat=True)
             else:
                 item["pairs"] = [instance.args for instance in instances]
+    for _, name, row in chosen[:_TRIAL_ITEMS]:
+        try_grading(tasks[name], subtasks[name], items[name, row])
     for name, task in tasks.items():
         subtasks[name]["first_doc"] = json.dumps(task.eval_docs[0], default=str)
     metrics = (f"{each['metric']},{each['filter']}".removesuffix(",none") for each in subtasks.values())

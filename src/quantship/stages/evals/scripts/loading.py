@@ -45,6 +45,8 @@ def _explain(error: BaseException) -> tuple[str, str, str]:
         return "code", "has a template that reaches into Python", details
     if isinstance(error, ImportError):
         return "package", "needs a Python package that is not installed", details
+    if isinstance(error, LookupError) and "nltk" in str(error).lower():
+        return "nltk", "needs data for NLTK that could not be downloaded", details
     if isinstance(error, ConnectionError | TimeoutError):
         return "network", "needs a data set that cannot be downloaded", details
     return "task", "fails in lm-eval", details
