@@ -36,7 +36,9 @@ def test_the_schema_accepts_the_same_recipes_as_the_loader(tmp_path):
         )
 
 
-@pytest.mark.parametrize("text", ["varaints: [Q4]", "gate: {depth: deep}", "serve: {vllm: {arg: []}}"])
+@pytest.mark.parametrize(
+    "text", ["varaints: [Q4]", "gate: {depth: deep}", "serve: {vllm: {arg: []}}", "evals: {margn: 1%}"]
+)
 def test_the_schema_marks_mistakes(text):
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(text), SCHEMA)

@@ -102,7 +102,8 @@ def test_the_manual_lists_every_key_and_its_examples_load(load):
             is_section = isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
             yield from keys(field.annotation) if is_section else [name]
 
-    pages = ("recipes", "nvfp4", "serving", "publishing", "benchmark", "tuning")
+    pages = ("recipes", "nvfp4", "serving", "publishing", "benchmark", "tuning", "evals")
     manual = "\n".join((DOCS / f"{page}.md").read_text() for page in pages)
     assert [key for key in keys(Recipe) if not re.search(rf"[`.]{key}`", manual)] == []
-    assert all(load(example) != Recipe() for example in re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL))
+    examples = re.findall(r"```yaml\n(?!task:)(.*?)```", manual, re.DOTALL)  # lm-eval's task is no recipe
+    assert all(load(example) != Recipe() for example in examples)

@@ -138,9 +138,9 @@ class EvalSettings(Frozen):
         return self.model_copy(update={"tasks": tasks, "limit": limit})
 
 
-def _accept_bare_tasks(value: object) -> object:
+def accept_bare_tasks(value: object) -> object:
     is_section = isinstance(value, EvalSettings) or (isinstance(value, dict) and "task" not in value)
     return value if is_section else {"tasks": value}
 
 
-Evals = Annotated[EvalSettings, BeforeValidator(_accept_bare_tasks)]
+Evals = Annotated[EvalSettings, BeforeValidator(accept_bare_tasks)]

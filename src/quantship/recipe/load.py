@@ -22,6 +22,7 @@ from yaml.constructor import SafeConstructor
 from quantship.core.errors import InputError, did_you_mean
 from quantship.core.files import CONFIGS
 from quantship.core.text_files import MAX_YAML_BYTES, RefusedYamlError, check_yaml_limits, read_text
+from quantship.recipe.evals import accept_bare_tasks
 from quantship.recipe.fields import ANY_WORD, lower, upper
 from quantship.recipe.model import Recipe
 from quantship.recipe.variants import BASELINE, CHECKPOINT_VARIANTS, NVFP4_GGUF, canonical_name, is_tuned, pinned_types
@@ -362,7 +363,9 @@ class _LenientSchema(GenerateJsonSchema):
         if "enum" in strict and schema["function"]["function"] in (lower, upper):
             cases = (case(word) for word in strict["enum"] for case in (str.lower, str.upper, str.capitalize))
             return strict | {"enum": list(dict.fromkeys((*strict["enum"], *cases)))}
-        if "properties" in strict:
+        if schema["function"]["function"] is accept_bare_tasks:
+            return {"anyOf": [strict, {"type": ["string", "boolean", "array"]}]}
+        if "$ref" in strict or "properties" in strict:
             return strict
         return {"anyOf": [strict, {"type": ["string", "number", "boolean", "array", "object"]}]}
 
