@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from quantship.stages.evals.paired import NonInferiority, Paired
@@ -9,9 +10,15 @@ def decide(n, lost, gained, margin=0.02, tasks=1, baseline=0.6):
     return test.decide(Paired(n, baseline * n, lost, gained), is_early=False)[0]
 
 
-def test_the_interval_matches_a_published_example():
-    """Fagerland, Lydersen and Laake (2014) give -0.517 to -0.026 for Tango's interval on these counts."""
-    assert Paired(21, 8, 7, 1).compute_interval(0.025) == pytest.approx((-0.517, -0.026), abs=5e-4)
+@pytest.mark.parametrize(("n", "lost", "gained"), [(21, 7, 1), (500, 40, 25)])
+def test_the_score_statistic_is_1_96_at_both_bounds(n, lost, gained):
+    """Here the likeliest rates are found numerically, and the statistic is Pearson's, which equals the score's."""
+    counts = np.array([lost, gained, n - lost - gained])
+    for bound in Paired(n, n / 2, lost, gained).compute_interval(0.025):
+        rates = np.linspace(max(0, -bound), (1 - bound) / 2, 100_000)[1:-1]
+        cells = np.stack([rates, rates + bound, 1 - 2 * rates - bound], axis=1)
+        expected = n * cells[np.argmax(np.log(cells) @ counts)]
+        assert np.sqrt(((counts - expected) ** 2 / expected).sum()) == pytest.approx(1.96, abs=0.005)
 
 
 def test_few_items_without_a_flip_prove_nothing():
