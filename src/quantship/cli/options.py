@@ -56,7 +56,7 @@ Evals = Annotated[
         "--eval",
         metavar="TASK|FILE",
         help="Compare task scores with the baseline's: `quick`, `standard`, an lm-eval task or YAML file, "
-        "a JSONL file of your own items, or `none`. Repeatable.",
+        "a JSONL file of your own items, or `none`. Repeatable. Default: none, but a release on a GPU runs `quick`.",
     ),
 ]
 EvalLimit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Take only the first N items of each task.")]

@@ -131,7 +131,7 @@ def _print_disk_and_time(estimate: ReleaseEstimate, depth: Depth) -> None:
     where = "that machine" if estimate.plan.elsewhere else "this machine"
     console.print(f"Takes roughly {time} on {where} with --depth {depth}, not counting toolchain builds or uploads.")
     if hours := estimate.hours_by_stage.get(EVALS):
-        console.print(f"Task scores take {_format_hours(hours)} of that, or less if verdicts are settled early.")
+        console.print(f"Task scores take up to {_format_hours(hours)} of that. To leave them out, pass --eval none.")
 
 
 def _format_hours(hours: float) -> str:

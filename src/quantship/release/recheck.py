@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from quantship.api.evals import EVALS
 from quantship.api.findings import Finding
 from quantship.api.manifest import Manifest, Provenance, VariantEntry
 from quantship.api.source_entry import SourceEntry
@@ -68,7 +69,10 @@ def gate_again(
         request = CheckRequest(store, recipe.model_copy(update={"gate": gate}), resolved)
         result = check_artifact(request, folder / (entry.path or "."), entry.name)
         yield from (_attribute_finding(finding, entry) for finding in result.findings if finding.severity != "info")
-        skipped = ", ".join(dict.fromkeys(note.check for note in result.not_run)) or "none"
+        checks = [note.check for note in result.not_run]
+        if entry.evals and not result.evals:  # tasks may run code, so they are never taken from a manifest
+            checks.append(EVALS)
+        skipped = ", ".join(dict.fromkeys(checks)) or "none"
         message = f"{entry.name}: {result.verdict} with --depth {gate.depth}. Checks that did not run: {skipped}."
         yield Finding(check="gate", severity="info", message=message)
 

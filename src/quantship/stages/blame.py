@@ -14,6 +14,7 @@ from quantship.api.stages import StageContext
 from quantship.core import progress
 from quantship.core.errors import BadArtifactError, QuantshipError
 from quantship.core.files import sha256_json
+from quantship.core.machine import total_memory_bytes
 from quantship.core.step import Step
 from quantship.core.store import Store
 from quantship.core.toolchain import Toolchain
@@ -32,6 +33,7 @@ _SERVING_CHECKS = {"stall", "crash", "answer"}
 _FIDELITY_CHECKS = {"fidelity", "kld", "kld_p99", "top_token_agreement", "perplexity_ratio"}
 _UNUSABLE_OUTPUT = {"garbage", "flood", "empty"}
 _SOURCE_PROMPTS, _SOURCE_TOKENS = 6, 48
+_MOST_REREAD_BYTES = 150e9  # an hour for those tokens, at 2 GB/s
 _ANOTHER_PASSED = "The same file passed in this engine with another profile."
 _BARE_PASSED = "The same file passes without the serving profile's flags."
 _SAMPLING = {"temperature": 0.7, "top_k": 40}
@@ -196,6 +198,11 @@ def ask_source(
     allow_code: bool,
 ) -> list[str] | None:
     """Sample the source in transformers, or return None if that fails. NaN logits give an empty answer."""
+    if checkpoint.source.weight_bytes > max(total_memory_bytes(), _MOST_REREAD_BYTES):
+        progress.note(
+            "The source is not sampled in transformers: reading it from disk for each token would take hours."
+        )
+        return None
     request = {"prompts": list(prompts), "is_chat": is_chat, "max_tokens": max_tokens, "sampling": _SAMPLING}
     step = Step("source-answers", checkpoint.name, "", {"prompts": sha256_json(request), "method": 2})
     try:

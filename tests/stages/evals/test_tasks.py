@@ -14,6 +14,7 @@ from quantship.recipe.evals import EvalSettings
 from quantship.recipe.load import load_recipe, recipe_schema
 from quantship.service.job_spec import PackedRecipe
 from quantship.service.shared_store import SharedStore
+from quantship.stages.evals.stage import EvalsStage
 from quantship.stages.evals.task_files import read_task_files
 from quantship.stages.evals.tasks import check_tasks, list_files, list_tasks, read_catalog
 from tests.support.files import checkpoint_files, write_files
@@ -81,6 +82,16 @@ def test_settings_of_a_preset_reach_its_tasks_and_a_misspelt_one_is_refused(load
     assert [task.generation.max_gen_toks for task in tasks] == [9, 9, 9]
     with pytest.raises(InputError, match=r"max_token\. Did you mean"):
         load("evals: {tasks: [{task: gsm8k, generation: {max_token: 9}}]}")
+
+
+def test_the_order_of_two_presets_does_not_matter(load):
+    both = [limits(load(f"evals: {names}").evals) for names in ("quick, standard", "standard, quick")]
+    assert both == [limits(load("evals: standard").evals)] * 2
+
+
+def test_a_required_check_without_a_task_is_refused_before_the_build(load):
+    with pytest.raises(InputError, match="no task is named"):
+        EvalsStage().check_recipe(load("gate: {required_checks: evals}"))
 
 
 def test_plan_knows_the_size_of_every_task_in_a_preset():

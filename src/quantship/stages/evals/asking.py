@@ -142,7 +142,9 @@ class Asker:
                 return client.run_concurrently([partial(run, client, request) for request in requests], workers)
         except RequestRefusedError as error:
             cause = f"{self.server.title} refuses the requests of the task {self.task.name}."
-            next_step = "If the chat template cannot take its messages, set `chat: false` for the task in the recipe."
+            next_step = "Remove the cause that the server gives, and run again."
+            if self.is_chat:
+                next_step += " If it is the chat template, set `chat: false` for the task in the recipe."
             raise InputError(cause, next_step, str(error)) from error
 
     def _generate(self, bodies: list[dict[str, Any]]) -> list[Any]:

@@ -77,6 +77,8 @@ class Task:
     loaded: LoadedTask
     definition: str
     """A hash of everything that changes the score of a given response to a given item."""
+    location: dict[str, Any]
+    """Tells the scripts where the task is defined."""
 
     @property
     def name(self) -> str:
@@ -104,7 +106,9 @@ class Harness:
         path = task.path
         files = hash_user_files(store.home, list_files(path), f"read {path.name}") if path else []
         # An item of a JSONL file is scored by its own row alone, so its score outlives a change to the other rows.
-        origin = [task.task] if not path else files * is_yaml(path)
+        origin = [task.task]
+        if path:
+            origin = files if is_yaml(path) else []
         definition = sha256_json([LOCK.digest, self.settings.packages, origin, task.metric, 1])
         prompts = task.model_dump(include={"limit", "num_fewshot"})
         prompts["generation"] = task.generation.model_dump(exclude_none=True)
@@ -115,8 +119,10 @@ class Harness:
             "code": self.settings.allow_code,
         }
 
+        location = self._locate(task)
+
         def build(job: Job) -> None:
-            request = self._describe(task) | prompts
+            request = location | prompts
             if path and not is_yaml(path):
                 request["rows"] = read_own_items(path).rows
             # Only this script gets the token, for gated data sets. It never sees a model's output.
@@ -124,12 +130,12 @@ class Harness:
             self._run(job, "build_items.py", task, request, {"HF_TOKEN": token} if token else {})
 
         output = store.run(Step("eval-task", "", task.name or "", inputs), build)
-        return Task(task, LoadedTask.model_validate_json(output.files[_RESULT].path.read_bytes()), definition)
+        return Task(task, LoadedTask.model_validate_json(output.files[_RESULT].path.read_bytes()), definition, location)
 
     def score(self, job: Job, task: Task, responses: Sequence[tuple[Item, Any]]) -> list[dict[str, Any]]:
         """Return each item's `score`, and the `answer` that lm-eval read from the responses."""
         items = [{"subtask": item.subtask, "doc": item.doc, "responses": each} for item, each in responses]
-        request = self._describe(task.settings) | {"subtasks": task.loaded.subtasks, "items": items}
+        request = task.location | {"subtasks": task.loaded.subtasks, "items": items}
         self._run(job, "score_items.py", task.settings, request, {})
         scores: list[dict[str, Any]] = json.loads((job.folder / _RESULT).read_bytes())
         (job.folder / _RESULT).unlink()
@@ -143,7 +149,7 @@ class Harness:
         job.activity.detail = "listing its tasks"
         run_script(job, python_in(job.folder), f"{_SCRIPTS}/index_tasks.py", [job.folder / _INDEX], {})
 
-    def _describe(self, task: EvalTask) -> dict[str, Any]:
+    def _locate(self, task: EvalTask) -> dict[str, Any]:
         index, path = self.ensure() / _INDEX, task.path
         request = {"index": str(index), "metric": task.metric, "allow_code": self.settings.allow_code}
         if path and is_yaml(path):

@@ -116,8 +116,11 @@ def report_verdict(result: EvalResult, blame: Blame | None) -> Iterator[Finding]
     elif result.items_needed is None:
         ending = f"The loss is too close to {margin} for any number of items to settle it."
     else:
-        has = f", and the task has {result.items_available:,}" if result.items_needed > result.items_available else ""
-        ending = f"To tell whether the loss is within {margin} would take about {result.items_needed:,} items{has}."
+        ending = f"To tell whether the loss is within {margin} would take about {result.items_needed:,} items"
+        if result.items_needed > result.items_available:
+            ending += f", and the task has {result.items_available:,}."
+        else:
+            ending += ". Raise --eval-limit, or the task's `limit` in the recipe."
     is_notable = blame or result.verdict == "fail"
     yield Finding(check=EVALS, severity="warning" if is_notable else "info", message=f"{figures} {ending}")
 

@@ -10,7 +10,7 @@ from quantship.api.fidelity import FileAccess
 from quantship.api.findings import Blame, Finding, Notes, NotRun
 from quantship.api.stages import Judgement, Stage, StageContext, Work
 from quantship.core import progress
-from quantship.core.errors import InputError, QuantshipError, UnreachableError, UnsupportedError
+from quantship.core.errors import BadArtifactError, InputError, QuantshipError, UnreachableError, UnsupportedError
 from quantship.core.files import sha256_json
 from quantship.core.machine import CPU, this_machine
 from quantship.core.store import Store
@@ -52,6 +52,11 @@ class EvalsStage(Stage[Scores]):
     depends_on_profile = False
 
     def check_recipe(self, recipe: Recipe) -> None:
+        if EVALS in recipe.gate.required_checks and not recipe.evals.tasks:
+            raise InputError(
+                "The recipe requires the check evals, but no task is named.",
+                "Pass --eval, as in --eval quick, or set `evals` in the recipe.",
+            )
         check_tasks(recipe.evals)
 
     def set_up(self, store: Store, recipe: Recipe) -> None:
@@ -71,8 +76,7 @@ class EvalsStage(Stage[Scores]):
         if trial.another_profile_passed or trial.plain or trial.is_only_for_scale:
             return False
         is_on_gpu = trial.server.target != CPU and bool(this_machine().gpus)
-        can_run_unasked = is_on_gpu and find_task(trial.server, context.origin) == "generation"
-        return _has_tasks(recipe, can_run_unasked) or EVALS in context.settings.required_checks
+        return _has_tasks(recipe, is_on_gpu and find_task(trial.server, context.origin) == "generation")
 
     def skipped_checks(self, context: StageContext) -> tuple[str, ...]:
         return (EVALS,) if self.applies(context) else ()
@@ -91,10 +95,13 @@ class EvalsStage(Stage[Scores]):
         if theirs:
             notes += [note for note in theirs.notes if isinstance(note, NotRun)]
         elif not context.is_baseline:
-            why = baseline.why_unserved if baseline else "There is no baseline. Pass --source."
-            notes.append(NotRun(check=EVALS, reason=f"The task scores are compared with nothing. {why or ''}".strip()))
+            why = "The baseline failed." if context.origin else "Pass --source."
+            if baseline:
+                why = baseline.why_unserved or "The baseline has none."
+            notes.append(NotRun(check=EVALS, reason=f"The task scores are not compared with a baseline's. {why}"))
         blame: Blame = "unknown"
-        if theirs and theirs.engine == server.engine and not server.is_external:
+        # After another error, the gate's own experiments find the cause, which may be the engine or the profile.
+        if theirs and theirs.engine == server.engine and not server.is_external and context.report.passed:
             blame = server.blame_for_weights() if isinstance(server, FileAccess) else "quantization"
         return Scores(by_task, notes, server.engine, context.is_baseline, blame if settings.tasks else None)
 
@@ -127,11 +134,7 @@ def _explain_no_run(server: Server, context: StageContext, theirs: Scores | None
         return "Task scores need a model that generates text."
     if context.is_baseline and not context.report.passed:
         return "An earlier check failed."
-    if context.recipe.evals.tasks:
-        return None
-    if not _has_tasks(context.recipe, server.target != CPU and bool(this_machine().gpus)):
-        return "No task is named. Pass --eval, as in --eval quick."
-    if not (context.is_baseline or theirs):
+    if not (context.recipe.evals.tasks or context.is_baseline or theirs):
         return "The baseline has no task scores to compare with."
     return None
 
@@ -169,6 +172,11 @@ def _score_tasks(
             if context.recipe.evals.tasks:
                 notes.append(Finding(check=check, severity="error", message=message, blame="engine"))
             break
+        except BadArtifactError as error:
+            if context.recipe.evals.tasks:
+                raise
+            notes.append(NotRun(check=EVALS, reason=error.message))
+            continue
         except QuantshipError as error:
             skip(error)
             continue

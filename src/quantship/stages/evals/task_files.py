@@ -84,7 +84,9 @@ def _read_with_includes(path: Path) -> dict[Path, dict[str, Any]]:
 
 
 def _as_list(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [value] * (value is not None)
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _find_name(config: dict[str, Any]) -> str | None:

@@ -1,5 +1,6 @@
 """Expands the recipe's presets to a list of tasks, and checks what needs no lm-eval."""
 
+import math
 from functools import cache
 from pathlib import Path
 
@@ -34,14 +35,21 @@ def read_catalog() -> _Catalog:
 
 
 def list_tasks(settings: EvalSettings) -> list[EvalTask]:
-    """List the tasks with their names, limits and thinking filled in. A task that is named replaces a preset's."""
+    """List the tasks with their names, limits and thinking filled in.
+
+    A task that is named replaces a preset's. One that is in two presets gets the larger limit.
+    """
     entries = (EvalTask(task=DEFAULT_PRESET),) if settings.tasks is None else settings.tasks
     presets, shared = read_catalog().presets, settings.model_dump(include={"limit", "thinking"}, exclude_none=True)
     from_presets, named = dict[str, EvalTask](), list[EvalTask]()
     for entry in entries:
         own = shared | {key: getattr(entry, key) for key in entry.model_dump(exclude_defaults=True, exclude={"task"})}
         if preset := presets.get(entry.task.lower()):
-            from_presets |= {task.task: task.model_copy(update=own | {"name": task.task}) for task in preset}
+            if entry.name:
+                raise InputError(f"The preset {entry.task} has several tasks, so it takes no name.", "Remove `name`.")
+            for task in preset:
+                choices = (task.model_copy(update=own | {"name": task.task}), from_presets.get(task.task))
+                from_presets[task.task] = max(filter(None, choices), key=lambda each: each.limit or math.inf)
         else:
             named.append(entry.model_copy(update=own | {"name": entry.name or _find_name(entry)}))
     replaced = {task.task for task in named if task.name == task.task}
