@@ -1,7 +1,7 @@
 # docs/evals.md says why the presets have these tasks. An entry takes the keys of a task in a recipe.
 presets:
   quick:
-    - {task: lambada_openai, limit: 1000}
+    - {task: lambada_openai, limit: 2000}
     - {task: arc_easy, limit: 1000}
     - {task: gsm8k, limit: 250, thinking: false}
   standard:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
-_NUMBER = r"\d+(?:[.,]\d+)*"
+_NUMBER = r"[-+]?\d+(?:[.,]\d+)*"
 
 
 def _split_at_values(text: str, variant: str) -> list[str]:

@@ -93,10 +93,10 @@ def test_a_large_loss_fails_early_a_small_one_is_inconclusive_and_no_item_is_ask
     assert (error.check, error.severity, error.blame) == ("evals", "error", "quantization")
 
     _, of_close = run_gate({"tasks": sums, "limit": 210, "stop_early": False}, baseline, close)
-    ((unclear,), (warning,)) = of_close.evals, of_close.findings
+    ((unclear,), (note,)) = of_close.evals, of_close.findings
     assert (unclear.verdict, unclear.n, unclear.lost, unclear.gained, unclear.flips) == ("inconclusive", 210, 6, 1, 7)
     assert unclear.recovery == pytest.approx(203 / 208) and of_close.passed
-    assert f"about {unclear.items_needed:,} items, and the task has 400" in warning.message
+    assert f"about {unclear.items_needed:,} items, and the task has 400" in note.message
     flip = of_close.flips[1]
     assert (flip.item, flip.prompt, flip.baseline_answer, flip.answer) == (
         3,

@@ -72,7 +72,7 @@ def test_a_margin_is_a_percentage_or_a_fraction_and_never_guessed(load):
 
 def test_a_named_task_replaces_a_presets_and_the_option_overrides_every_limit(load):
     settings = load("evals: [quick, {task: gsm8k, limit: 7}, my items.jsonl]").evals
-    assert limits(settings) == {"lambada_openai": 1000, "arc_easy": 1000, "gsm8k": 7, "my items": None}
+    assert limits(settings) == {"lambada_openai": 2000, "arc_easy": 1000, "gsm8k": 7, "my items": None}
     assert set(limits(settings.with_options(None, 20)).values()) == {20}
     assert limits(settings.with_options(["gsm8k,piqa"], None)) == {"gsm8k": 7, "piqa": None}
 

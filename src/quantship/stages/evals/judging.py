@@ -121,7 +121,8 @@ def report_verdict(result: EvalResult, blame: Blame | None) -> Iterator[Finding]
             ending += f", and the task has {result.items_available:,}."
         else:
             ending += ". Raise --eval-limit, or the task's `limit` in the recipe."
-    is_notable = blame or result.verdict == "fail"
+    # The table of scores shows an inconclusive verdict, so a warning would repeat it for every task and variant.
+    is_notable = result.verdict == "fail" or result.baseline <= result.margin
     yield Finding(check=EVALS, severity="warning" if is_notable else "info", message=f"{figures} {ending}")
 
 
