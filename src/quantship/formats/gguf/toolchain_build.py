@@ -40,6 +40,7 @@ _OPTIONS = (
 # For container images, which are built without a GPU driver to link against.
 _PORTABLE = ("-DGGML_NATIVE=OFF", "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--allow-shlib-undefined")
 _GROUPS = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={CONFIGS / 'toolchains' / 'llama-cpp.cmake'}"
+_AMX_GUARD = f"-DCMAKE_PROJECT_INCLUDE={CONFIGS / 'toolchains' / 'llama-cpp-amx.cmake'}"
 _BYTES_PER_COMPILER = 2 << 30
 _CMAKE_FALSE = ("", "0", "OFF", "NO", "N", "FALSE", "IGNORE", "NOTFOUND")
 
@@ -194,12 +195,18 @@ def cmake_options(backend: Backend, cmake_args: Sequence[str]) -> list[str]:
     return [*options, *cmake_args]
 
 
+def _compiles_for_amx() -> bool:
+    return not is_portable() and "amx_int8" in cpu_features()
+
+
 def build_folder(tree: SourceTree, backend: Backend, cmake_args: Sequence[str]) -> ToolchainFolder:
     # The code is tuned to this processor and these GPUs, and the cache may be shared with other machines.
     gpus = sorted({gpu.name for gpu in this_machine().gpus}) if backend == "cuda" else []
     options = cmake_options(backend, cmake_args)
     hardware = {"cpu": this_machine().platform} if is_portable() else {"cpu": cpu_features(), "gpus": gpus}
     inputs = {"sources": tree.engine_digest, "options": options, "tools": TOOLS, **hardware}
+    if _compiles_for_amx():
+        inputs["AMX guard"] = 1
     if backend == "cuda":
         inputs |= choose_cuda_compiler(this_machine(), read_cmake_variables(cmake_args)).inputs
     return ToolchainFolder(f"llama-cpp-{backend}", inputs)
@@ -213,6 +220,8 @@ def compile_tools(
 
     def run(job: Job, *more_options: str) -> None:
         options = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={ninja}", *cmake_options(backend, cmake_args), *more_options]
+        if _compiles_for_amx():
+            options.append(_AMX_GUARD)
         job.run("cmake", [python_bin / "cmake", "--fresh", "-S", tree.folder, "-B", ".", *options])
         # A GPU's host is often shared, and with unified memory the models of other jobs are in this memory too.
         memory_bytes = free_memory_bytes() if backend == "cuda" else machine.memory_bytes
