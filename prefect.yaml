@@ -25,6 +25,9 @@ deployments:
       replace:
         __prefect_kind: json
         value: {__prefect_kind: jinja, template: '{{ event.payload.get(''replace'', false) | tojson }}'}
+      tune:
+        __prefect_kind: json
+        value: {__prefect_kind: jinja, template: '{{ event.payload.get(''tune'', false) | tojson }}'}
       quants:
         __prefect_kind: json
         value: {__prefect_kind: jinja, template: '{{ event.payload.get(''quants'', none) | tojson }}'}

@@ -50,19 +50,21 @@ def release(
     watched_content: str | None = None,
     evals: list[str] | str | None = None,
     eval_limit: Annotated[int, Field(ge=1)] | None = None,
+    tune: bool = False,
 ) -> State[Any]:
     """Build the variants once, gate and benchmark them on every target, and publish those that pass on all targets.
 
     Paths must be absolute paths on the coordinator. `wait_minutes` limits the wait for a target with no live worker.
     `base` is the model that the source was fine-tuned from. An adapter is merged into it.
     `evals` are the presets, lm-eval tasks or files to score, and `eval_limit` takes only the first items of each.
+    `tune` builds each GGUF type and NVFP4 in its tuned form.
     Only the watch flow sets `watched_folder` (a folder whose checkpoints count as revisions of one source) and
     `watched_content` (the checkpoint's content id when it was polled).
     """
     graph = TaskGraph()
     try:
         with emit_event_on_failure(source), worker_context():
-            settings = (recipe, quants, calibration, depth, base, name, watched_folder, evals, eval_limit)
+            settings = (recipe, quants, calibration, depth, base, name, watched_folder, evals, eval_limit, tune)
             request = graph.run(_RELEASE, fan_out.plan, source, *settings)
             name_run_after(request.source.name)
             request = fan_out.resolve_targets(request, targets)

@@ -36,6 +36,7 @@ def release(
     name: str | None = None,
     evals: list[str] | None = None,
     eval_limit: int | None = None,
+    tune: bool = False,
 ) -> Release:
     """Build, gate and benchmark the variants of a checkpoint. The run fails unless all of them pass.
 
@@ -43,10 +44,11 @@ def release(
     `replace` allows replacing or deleting Hub files that came from another source model or were added by hand.
     `base` is the model that the source was fine-tuned from, and `name` names the release, its files and its repos.
     `evals` are the presets, lm-eval tasks or files to score, and `eval_limit` takes only the first items of each.
+    `tune` builds each GGUF type and NVFP4 in its tuned form.
     """
     graph = TaskGraph()
     with emit_event_on_failure(source), reporting_to_prefect(), ExitStack() as stack:
-        settings = (recipe, quants, calibration, depth, low_disk, base, name, evals, eval_limit)
+        settings = (recipe, quants, calibration, depth, low_disk, base, name, evals, eval_limit, tune)
         plan = graph.run(PLAN, prepare.plan, source, *settings)
         name_run_after(plan.source.name)
         require_a_destination(plan, publish)

@@ -41,8 +41,9 @@ def plan(
     watched_folder: str | None,
     evals: Sequence[str] | None,
     eval_limit: int | None,
+    tune: bool,
 ) -> Request:
-    request = read_request(source, recipe, quants, calibration, depth, False, base, name, evals, eval_limit)
+    request = read_request(source, recipe, quants, calibration, depth, False, base, name, evals, eval_limit, tune)
     if request.recipe.resources.low_disk:
         raise InputError(
             "The service does not support low-disk mode: a variant's files are needed until every worker has gated it.",

@@ -23,8 +23,9 @@ def plan(
     name: str | None,
     evals: list[str] | None,
     eval_limit: int | None,
+    tune: bool,
 ) -> Plan:
-    return make_plan(source, recipe, quants, calibration, depth, low_disk, base, name, evals, eval_limit)
+    return make_plan(source, recipe, quants, calibration, depth, low_disk, base, name, evals, eval_limit, tune)
 
 
 @task(task_run_name="check access to the Hub", **OPTIONS)

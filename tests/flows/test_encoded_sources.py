@@ -16,15 +16,18 @@ from quantship.corpus.text import gather_documents
 from quantship.engines.llama_cpp import source_logits
 from quantship.formats.gguf.artifact import read_contents
 from quantship.formats.gguf.format import GGUF
+from quantship.formats.modelopt.build import quantize
 from quantship.formats.modelopt.export import read_headers
 from quantship.formats.modelopt.format import CHECKPOINT
 from quantship.formats.modelopt.layers import get_fusion_group, removed_from_vllm
+from quantship.formats.modelopt.tuned import list_choices
 from quantship.pipeline.build import load_checkpoint
 from quantship.recipe.model import Recipe
 from quantship.registry import FORMATS
 from quantship.source.dequantize import dequantize_checkpoint
 from quantship.source.mends import open_source
 from quantship.source.safetensors_file import read_tensors
+from quantship.source.tensors import read_shapes
 from tests.support.tiny import encoded_checkpoints
 
 pytestmark = [pytest.mark.real, pytest.mark.long]
@@ -90,10 +93,23 @@ def export_of(context):
     return CHECKPOINT.build("NVFP4", context).artifact
 
 
+def mixed_export_of(context):
+    """Export with every scheme that tuning may choose, in turns."""
+    checkpoint = dequantize_checkpoint(context.store, context.checkpoint)
+    groups = list_choices("tuned:NVFP4", checkpoint.source, read_shapes(checkpoint.on_disk), context.recipe).groups
+    schemes = {group: group.options[number % len(group.options)] for number, group in enumerate(groups)}
+    layout = {unit: scheme for group, scheme in schemes.items() for unit in group.units if scheme != "BF16"}
+    tools = context.store, CHECKPOINT.toolchain(context)
+    export = quantize(*tools, context.checkpoint, context.corpus, context.recipe, "tuned:NVFP4", layout)
+    assert layout.items() <= read_headers(export).declared.layers.items()
+    return export
+
+
+@pytest.mark.parametrize("make", [export_of, mixed_export_of])
 @pytest.mark.parametrize("name", EXPORTED)
-def test_an_export_passes_the_audit_and_is_repacked(open_model, name):
+def test_an_export_passes_the_audit_and_is_repacked(open_model, name, make):
     context = open_model(name)
-    export = export_of(context)
+    export = make(context)
     assert list(CHECKPOINT.inspect(export, context).notes) == []
     # llama.cpp cannot stack Llama 4's unquantized experts again, and has no Zamba2.
     if name not in ("llama4", "zamba2"):
@@ -111,11 +127,13 @@ def test_stacked_experts_and_shared_blocks_are_emulated(open_model, modelopt, na
     assert emulation.input_peaks.keys() == groups
     # The export is decoded from its files and the control is rounded from the source, so a misplaced matrix shows.
     assert emulation.control.kld > 1e-4
-    assert emulation.fidelity.kld == pytest.approx(emulation.control.kld, rel=0.3)
+    # Compensation makes the export the better of the two.
+    assert 0.4 * emulation.control.kld < emulation.fidelity.kld < 1.3 * emulation.control.kld
 
 
-def test_vllm_fills_every_parameter_and_puts_each_expert_in_its_place(open_model, vllm, tmp_path):
-    exports = {str(export.folder): export for export in map(export_of, map(open_model, EXPORTED))}
+@pytest.mark.parametrize("make", [export_of, mixed_export_of])
+def test_vllm_fills_every_parameter_and_puts_each_expert_in_its_place(open_model, vllm, tmp_path, make):
+    exports = {str(export.folder): export for export in map(make, map(open_model, EXPORTED))}
     script = Path(__file__).parent / "load_in_vllm.py"
     command = [vllm.python, script, tmp_path / "result.json", *exports]
     done = subprocess.run(command, env=tool_environment({"HOME": str(tmp_path)}), capture_output=True, text=True)

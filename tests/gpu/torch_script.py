@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from quantship.formats.gguf.tune.scripts import block_formats, gptq
-from quantship.formats.modelopt.scripts import small_floats
+from quantship.formats.tuning.scripts import block_formats, gptq, small_floats
 from quantship.source.scripts.layered_model import open_layered
 
 WIDTH, TOKENS = 256, 4096
@@ -24,16 +23,14 @@ def compare_rounding(device):
     inputs = torch.randn(TOKENS, WIDTH) @ (torch.randn(WIDTH, WIDTH) * 0.1 + torch.eye(WIDTH))
 
     def measure_error(kind, where):
-        factor = gptq.factorize((inputs.T @ inputs).to(where), TOKENS)
-        rounded = gptq.round_rows(kind, weights.clone().to(where), [factor])
-        assert block_formats.pack(kind, rounded).size
-        levels = rounded.levels.reshape(len(rounded.scales), -1, len(weights))
-        scales, offsets = rounded.scales * rounded.scale_units, rounded.offsets * rounded.offset_units
-        values = (levels * scales[:, None] - offsets[:, None]).reshape(WIDTH, -1).T.cpu()
+        factor = gptq.factorize((inputs.T @ inputs).to(where)[None], TOKENS)
+        rounded = gptq.round_rows(kind, weights.to(where)[None], [factor])
+        assert kind not in block_formats.FORMATS.values() or block_formats.pack(kind, rounded).size
+        values = rounded.decode().cpu()
         return float(((values - weights) @ inputs.T).square().mean())
 
-    kinds = block_formats.FORMATS.values()
-    return {kind.name: measure_error(kind, device) / measure_error(kind, "cpu") for kind in kinds}
+    kinds = block_formats.FORMATS | {"NVFP4": small_floats.Nvfp4Grid(), "FP8": small_floats.Fp8Grid()}
+    return {name: measure_error(kind, device) / measure_error(kind, "cpu") for name, kind in kinds.items()}
 
 
 def compare_small_floats(device):

@@ -2,19 +2,16 @@
 
 import json
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from quantship.core.errors import InputError, UnsupportedError
-from quantship.core.units import GIB
-from quantship.formats.gguf.tune import sensitivity
 from quantship.pipeline.estimate.sizes import estimate_release
 from quantship.pipeline.plan import make_plan
-from quantship.recipe.model import Recipe, SourceSettings
+from quantship.recipe.model import SourceSettings
 from quantship.source import transformers_run
-from quantship.source.checkpoint import Checkpoint, fetch_checkpoint
+from quantship.source.checkpoint import fetch_checkpoint
 from quantship.source.dequantize import dequantize_checkpoint
 from quantship.source.files import INDEX
 from quantship.source.safetensors_file import read_tensors
@@ -168,14 +165,3 @@ def test_too_little_memory_is_found_before_a_copy_is_written(store, tmp_path, mo
     with pytest.raises(transformers_run.CannotRunError, match="more memory"):
         transformers_run.run_in_transformers(store, None, fetch_checkpoint(store, source), False, None, "", {})
     assert store.runs == []
-
-
-def test_tuning_counts_fp8_experts_at_their_size_in_bf16(tmp_path):
-    names = [f"model.layers.0.mlp.experts.{number}.up_proj.weight" for number in range(4)]
-    tensors = dict.fromkeys(names, ("F8_E4M3", 1 << 15, 1 << 15)) | {f"{name}_scale": ("F32", 1) for name in names}
-    folder = write_headers(tmp_path / "model", tensors, num_experts=4, quantization_config={"quant_method": "fp8"})
-    checkpoint = Checkpoint(resolve_source(folder, SourceSettings()), tmp_path / "model", {})
-    tuner = SimpleNamespace(checkpoint=checkpoint, recipe=Recipe(), calibration=SimpleNamespace(chunk_tokens=32))
-    assert checkpoint.source.weight_bytes < 5 * GIB < tuner.recipe.tuning.memory == 8 * GIB
-    with pytest.raises(transformers_run.RefusedError, match=r"needs a tuning\.memory of 1\d"):
-        sensitivity._plan_memory_or_refuse(tuner, [SimpleNamespace(name="blk.0.attn_q.weight", shape=(256, 256))])

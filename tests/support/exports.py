@@ -29,7 +29,14 @@ CASES = {
     "w4a16": (
         "deep-laguna",
         "NVFP4",
-        {"modelopt": {"scheme": "W4A16", "layers": "all", "exclude": ["layers.1", "layers.3.*.k_proj"]}},
+        {
+            "modelopt": {
+                "scheme": "W4A16",
+                "method": "max",
+                "layers": "all",
+                "exclude": ["layers.1", "layers.3.*.k_proj"],
+            }
+        },
     ),
     "fp8": ("deci", "FP8", {"source": {"allow_code": True}}),
     "fp8 on prose": ("deci", "FP8", {"source": {"allow_code": True}}),

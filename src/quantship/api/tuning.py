@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal
 
+from pydantic import Field
+
 from quantship.api.findings import Finding
 from quantship.core.models import Frozen
 
@@ -24,6 +26,13 @@ class Method(Frozen):
     notes: tuple[str, ...] = ()
 
 
+class UnlikeScores(Frozen):
+    """The KL divergences of the tuned and the stock file, on text unlike the calibration text."""
+
+    tuned_kld: float
+    stock_kld: float
+
+
 class Tuning(Frozen):
     """A tuned file and the stock file of similar size that it was compared with. The better one is released."""
 
@@ -31,6 +40,8 @@ class Tuning(Frozen):
     tuned: ScoredFile
     stock: ScoredFile
     stock_type: str
+    unlike: UnlikeScores | None = Field(default=None, exclude_if=lambda scores: scores is None)
+    """None in a manifest that has only the figures on the evaluation text."""
     method: Method
     search: tuple[ScoredFile, ...] = ()
     """Every file that was tried in the search for the smallest one within a KL divergence goal."""

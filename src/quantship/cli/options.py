@@ -32,6 +32,9 @@ Quants = Annotated[
     list[str] | None,
     typer.Option("--quant", metavar="TYPE", help="NVFP4, FP8, a GGUF type such as Q4_K_M, or tuned:GOAL. Repeatable."),
 ]
+Tune = Annotated[
+    bool, typer.Option("--tune", help="Tune each GGUF type and NVFP4: the same size, more accurate, slower to build.")
+]
 LowDisk = Annotated[bool, typer.Option("--low-disk", help="Delete each variant's local files once it is uploaded.")]
 ReleaseOrRepo = Annotated[str, typer.Argument(help="A release's folder or id, or a Hub repo as owner/name[@tag].")]
 Reason = Annotated[
@@ -78,6 +81,7 @@ class ReleaseOptions(NamedTuple):
     name: Name = None
     recipe: Recipe = "default"
     quants: Quants = None
+    tune: Tune = False
     calibration: Annotated[
         str | None,
         typer.Option(
@@ -105,6 +109,7 @@ class PlanOptions(NamedTuple):
     name: Name = None
     recipe: Recipe = "default"
     quants: Quants = None
+    tune: Tune = False
     depth: Depth = None
     evals: Evals = None
     eval_limit: EvalLimit = None

@@ -31,7 +31,7 @@ def run(options: PlanOptions) -> ExitStatus:
     store, machine = Store(home_folder()), None if options.gpus is None else machine_for(options.gpus)
     with showing_progress():
         settings = (options.recipe, options.quants, None, options.depth, False, options.base, options.name)
-        request = read_request(options.source, *settings, options.evals, options.eval_limit)
+        request = read_request(options.source, *settings, options.evals, options.eval_limit, options.tune)
         plan = request.on_another_machine(machine) if machine else request.on_this_machine()
         require_matching_tensors(store, plan.source)
         release = estimate_release(plan, low_disk=options.low_disk, dry_run_in=None if options.estimate else store)

@@ -16,11 +16,11 @@ def run(options: ReleaseOptions) -> ExitStatus:
     from quantship.release.result import ReleaseFailedError
 
     settings = (options.recipe, options.quants, options.calibration, options.depth)
-    evals = (options.evals, options.eval_limit)
+    more = (options.evals, options.eval_limit, options.tune)
     with showing_progress(options.verbose):
         # Validate the input first, so that a typo is reported without waiting for Prefect. The flow gets the commits
         # that are resolved here.
-        request = make_plan(options.source, *settings, options.low_disk, options.base, options.name, *evals)
+        request = make_plan(options.source, *settings, options.low_disk, options.base, options.name, *more)
         require_a_destination(request, options.publish)
         if options.publish is not None:
             check_can_publish(request, options.publish, replace=options.replace)
@@ -30,7 +30,7 @@ def run(options: ReleaseOptions) -> ExitStatus:
         source, base = request.source.pinned, request.source.base.pinned if request.source.base else None
         try:
             release = release_flow(
-                source, *settings, options.publish, options.low_disk, options.replace, base, options.name, *evals
+                source, *settings, options.publish, options.low_disk, options.replace, base, options.name, *more
             )
         except ReleaseFailedError as failure:
             release = failure.release

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from quantship.core import progress
 from quantship.core.errors import InputError, ToolError
-from quantship.core.files import sha256_json
+from quantship.core.files import CONFIGS, sha256_file, sha256_json
 from quantship.core.locks import lock_one_core
 from quantship.core.process import Job
 from quantship.core.step import Step, StoredFile
@@ -29,6 +29,7 @@ _CHUNK_TOKENS = 512
 _MAX_CHARACTERS_PER_TOKEN = 16
 # Render extra text, since llama.cpp and transformers may count slightly different numbers of tokens.
 _TOKEN_MARGIN = 1.05
+_UNLIKE_TOKENS = 4096  # no tokenizer makes fewer of the text
 _EXTENDED = "extended calibration"
 
 
@@ -73,6 +74,17 @@ class Corpus:
     evaluation: Text
     extended_calibration: Text | None = None
     """For an MoE model: the calibration text, extended to modelopt.max_calibration_tokens."""
+
+
+def make_unlike_text(evaluation: Text) -> Text:
+    """Return plain reference prose, to be scored as the evaluation text is. It has no chat turns or code listings.
+
+    The built-in calibration and evaluation texts are alike in kind, which flatters a file that was fitted to one.
+    """
+    path = CONFIGS / "corpus" / "unlike.txt"
+    chunks = min(evaluation.chunks, _UNLIKE_TOKENS // evaluation.chunk_tokens)
+    file = StoredFile(path, path.stat().st_size, sha256_file(path))
+    return replace(evaluation, origin=BUILT_IN, file=file, chunks=chunks)
 
 
 def scored_positions(chunk_tokens: int, is_scored_whole: bool = False) -> int:

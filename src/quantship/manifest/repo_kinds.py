@@ -1,5 +1,7 @@
 """The suffix, such as GGUF, that each format adds to the names of its release folders and Hub repos."""
 
+import re
+
 from quantship.api.formats import Format
 from quantship.api.manifest import Manifest
 from quantship.core.errors import InputError, did_you_mean
@@ -20,13 +22,18 @@ def kind_of(manifest: Manifest) -> str:
 
 def format_of_kind(kind: str) -> Format:
     """Return the first format that publishes to repos of this kind."""
-    return next(format for format in FORMATS if kind in format.repo_kinds)
+    return next(format for format in FORMATS if _remove_size(kind) in format.repo_kinds)
+
+
+def _remove_size(kind: str) -> str:
+    """Each size of a tuned folder has its own repo, as NVFP4-tuned-20GiB."""
+    return re.sub(r"(?<=-tuned)-.+", "", kind)
 
 
 def check_repo_kinds(settings: PublishSettings) -> None:
     known = list(dict.fromkeys(kind for format in FORMATS for kind in format.repo_kinds))
     for kind in settings.repos:
-        if kind not in known:
+        if _remove_size(kind) not in known:
             raise InputError(
                 f"The recipe's publish.repos has the unknown key {kind}.",
                 f"{did_you_mean(kind, known)}Choose from: {', '.join(known)}.",

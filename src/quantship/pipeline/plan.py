@@ -19,7 +19,7 @@ from quantship.recipe.gate import Depth, GateSettings, Limits
 from quantship.recipe.load import DEFAULT_RECIPE, load_recipe
 from quantship.recipe.model import DATASET_PREFIX, Recipe, SourceSettings, is_hub_name
 from quantship.recipe.profile import profiles_for
-from quantship.recipe.variants import BASELINE, canonical_name
+from quantship.recipe.variants import BASELINE, add_tuning, canonical_name
 from quantship.registry import BASELINE_FORMAT, ENGINES, FORMATS, engine_named, format_of, spec_of
 from quantship.source.mends import open_source
 from quantship.source.preflight import inspect_source
@@ -260,8 +260,9 @@ def make_plan(
     name: str | None = None,
     evals: Sequence[str] | None = None,
     eval_limit: int | None = None,
+    tune: bool = False,
 ) -> Plan:
-    request = read_request(source, recipe, quants, calibration, depth, low_disk, base, name, evals, eval_limit)
+    request = read_request(source, recipe, quants, calibration, depth, low_disk, base, name, evals, eval_limit, tune)
     return request.on_this_machine()
 
 
@@ -276,12 +277,15 @@ def read_request(
     name: str | None = None,
     evals: Sequence[str] | None = None,
     eval_limit: int | None = None,
+    tune: bool = False,
 ) -> Request:
     settings = with_source_options(_apply_options(load_recipe(recipe), quants, calibration, low_disk), base, name)
     settings = settings.model_copy(update={"evals": settings.evals.with_options(evals, eval_limit)})
     problems = Problems()
     are_defaults = not quants and (recipe == DEFAULT_RECIPE or not settings.variants)
     names = tuple(dict.fromkeys(map(canonical_name, settings.variants or load_recipe().variants or ())))
+    if tune and not are_defaults:
+        names = tuple(dict.fromkeys(map(add_tuning, names)))
     selection = Selection((), are_defaults)
     with problems.collect():
         selection = Selection(names, are_defaults).with_known_names(settings)
@@ -300,12 +304,19 @@ def read_request(
         resolved, entries = _inspect_source(source, settings, selection, problems)
     problems.raise_any()
     if model := read_retrieval(resolved):
+        if tune:
+            raise InputError(
+                f"Tuning needs next-token predictions, which {model.title} does not make.", "Leave --tune out."
+            )
         settings = retrieval.fit_recipe(settings, model)
         names = (*names, *retrieval.MORE_DEFAULTS) if are_defaults else names
         obstacles = {each: retrieval.find_obstacle(each, model, settings, is_default=are_defaults) for each in names}
         selection = replace(selection, names=names).without(obstacles)
         names = selection.names
     selection = selection.adapted_to(resolved, entries or {})
+    if tune:  # only now for the defaults, which are adapted to the source by their usual names
+        names = tuple(map(add_tuning, names))
+        selection = replace(selection, names=tuple(dict.fromkeys(map(add_tuning, selection.names))))
     settings = settings.model_copy(update={"variants": tuple(dict.fromkeys((*names, *selection.names)))})
     return Request(resolved, settings, selection)
 

@@ -8,7 +8,7 @@ from quantship.core.unexpected import to_quantship_error
 from quantship.pipeline.outcome import Run
 from quantship.recipe.gate import SpeedLimits
 from quantship.recipe.model import Recipe
-from quantship.recipe.variants import is_tuned, pinned_types
+from quantship.recipe.variants import is_tuned_gguf, pinned_types
 from quantship.registry import BASELINE_FORMAT, format_of
 from quantship.serving.server import Server
 from quantship.source.retrieval import task_of
@@ -40,7 +40,7 @@ def fit_recipe(recipe: Recipe, model: Retrieval) -> Recipe:
 
 def find_obstacle(variant: str, model: Retrieval, recipe: Recipe, *, is_default: bool) -> UnsupportedError | None:
     kind = pinned_types().get(variant)
-    if format_of(variant) is not BASELINE_FORMAT or is_tuned(variant):
+    if format_of(variant) is not BASELINE_FORMAT or is_tuned_gguf(variant):
         cause = f"{variant} is calibrated on next-token predictions, which {model.title} does not make."
     elif kind and kind.needs_imatrix and recipe.gguf.imatrix == "none":
         cause = f"{variant} needs an importance matrix, which quantship does not compute for {model.title}."

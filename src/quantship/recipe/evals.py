@@ -21,7 +21,7 @@ from pydantic import (
 from quantship.core.errors import InputError
 from quantship.core.models import Frozen
 from quantship.recipe.fields import NamesOrPaths, as_list, lower, parse_percent, resolve_from_recipe_folder
-from quantship.recipe.variants import canonical_name
+from quantship.recipe.variants import canonical_name, remove_tuning
 
 _FILE = re.compile(r"/|^[.~]|\.[a-z]{3,6}$", re.IGNORECASE)
 
@@ -117,7 +117,8 @@ class EvalSettings(Frozen):
     """pip requirements that a task needs beside lm-eval."""
 
     def margin_for(self, variant: str, task: EvalTask) -> float:
-        return self.margin_by_variant.get(variant, self.margin if task.margin is None else task.margin)
+        usual = self.margin if task.margin is None else task.margin
+        return self.margin_by_variant.get(variant, self.margin_by_variant.get(remove_tuning(variant), usual))
 
     def with_options(self, names: Sequence[str] | None, limit: int | None) -> "EvalSettings":
         """Apply --eval and --eval-limit. A task that the recipe has too keeps its settings."""

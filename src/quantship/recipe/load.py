@@ -7,7 +7,7 @@ import json
 import re
 import types
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -25,7 +25,15 @@ from quantship.core.text_files import MAX_YAML_BYTES, RefusedYamlError, check_ya
 from quantship.recipe.evals import accept_bare_tasks
 from quantship.recipe.fields import ANY_WORD, lower, upper
 from quantship.recipe.model import Recipe
-from quantship.recipe.variants import BASELINE, CHECKPOINT_VARIANTS, NVFP4_GGUF, canonical_name, is_tuned, pinned_types
+from quantship.recipe.variants import (
+    BASELINE,
+    CHECKPOINT_VARIANTS,
+    NVFP4_GGUF,
+    canonical_name,
+    is_tuned_gguf,
+    is_tuned_nvfp4,
+    pinned_types,
+)
 
 DEFAULT_RECIPE = "default"
 KeyPath = tuple[str, ...]
@@ -296,20 +304,20 @@ def _check_served_variants(recipe: Recipe, document: Document) -> Iterator[Probl
     A variant that is only missing from the recipe's own `variants` is fine, since --quant can add it.
     """
 
-    def check(section: str, known: list[str], *, serves_tuned: bool = False) -> Iterator[Problem]:
+    def check(section: str, known: list[str], is_tuned: Callable[[str], bool]) -> Iterator[Problem]:
         serving = getattr(recipe.serve, section)
         parts = {("speculative", name): mode for name, mode in serving.speculative.items()}
         parts |= {("overrides", str(position)): override for position, override in enumerate(serving.overrides)}
         for place, part in parts.items():
             key = document.nearest(("serve", section, *place, "variants"))
             for name in part.variants:
-                if canonical_name(name) not in known and not (serves_tuned and is_tuned(canonical_name(name))):
+                if canonical_name(name) not in known and not is_tuned(canonical_name(name)):
                     hint = did_you_mean(name, known).strip() or f"Its variants are: {', '.join(known)}."
                     yield key, f"{key_name(key)}: {name} is not a variant that {section} serves. {hint}"
 
-    yield from check("vllm", [BASELINE, *CHECKPOINT_VARIANTS])
+    yield from check("vllm", [BASELINE, *CHECKPOINT_VARIANTS], is_tuned_nvfp4)
     if not recipe.llama_cpp.is_fork:
-        yield from check("llama_cpp", [BASELINE, NVFP4_GGUF, *pinned_types()], serves_tuned=True)
+        yield from check("llama_cpp", [BASELINE, NVFP4_GGUF, *pinned_types()], is_tuned_gguf)
 
 
 def key_name(key: KeyPath) -> str:

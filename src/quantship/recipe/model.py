@@ -43,10 +43,10 @@ from quantship.recipe.fields import (
 )
 from quantship.recipe.gate import BenchmarkSettings, GateSettings
 from quantship.recipe.serve import ServeSettings
-from quantship.recipe.variants import canonical_name, is_tuned
+from quantship.recipe.variants import canonical_name, is_tuned_gguf
 
 Preset = Literal["all", "mlp", "experts", "mamba-moe-conservative", "mamba-moe-aggressive"]
-Method = Literal["max", "mse", "four-over-six", "local-hessian", "awq-clip"]
+Method = Literal["gptq", "max", "mse", "four-over-six", "local-hessian", "awq-clip"]
 Imatrix = Annotated[Literal["compute", "none"] | LocalPath, Field(union_mode="left_to_right"), parse_switch("compute")]
 LayerPattern = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _MIN_TUNING_MEMORY = 2 * GIB
@@ -64,8 +64,8 @@ class ModelOptSettings(Frozen):
     """W4A4 quantizes NVFP4's weights and activations; W4A16, only its weights. FP8 is always W8A8."""
     layers: Annotated[Literal["auto", Preset], BeforeValidator(_normalize_choice)] = "auto"
     """Which linear layers are quantized. `auto` chooses from the architecture."""
-    method: Annotated[Method, BeforeValidator(_normalize_choice)] = "max"
-    """How NVFP4's weight scales are chosen. All but `max` need a GPU. FP8 always takes `max`."""
+    method: Annotated[Method, BeforeValidator(_normalize_choice)] = "gptq"
+    """How NVFP4's weights are rounded. All but `gptq` and `max` need a GPU. FP8 always takes `max`."""
     exclude: Annotated[tuple[LayerPattern, ...], BeforeValidator(as_list)] = ()
     """Layers to leave unquantized: patterns over the dotted parts of the source's tensor names."""
     kv_cache: Annotated[Literal["none", "fp8"], BeforeValidator(_normalize_choice)] = "none"
@@ -113,10 +113,10 @@ def _check_tuning_memory(memory: int) -> int:
 class TuningSettings(Frozen):
     rounding: bool = True
     """Whether to compensate rounding errors. If false, only the tensors' types are tuned."""
-    memory: Annotated[int, BeforeValidator(_parse_size), AfterValidator(_check_tuning_memory)] = 8 * GIB
-    """The limit on the working memory of the sensitivity estimate and of the rounding."""
+    memory: Annotated[int, BeforeValidator(_parse_size), AfterValidator(_check_tuning_memory)] | None = None
+    """The limit on the memory of the sensitivity estimate and of the rounding. By default 8GiB, or a layer's need."""
     max_slowdown: Annotated[float, BeforeValidator(parse_percent), Field(ge=0, lt=1)] | None = 0.1
-    """The largest allowed loss of predicted CPU decode speed, as a fraction of the untuned GGUF's speed."""
+    """The share of the stock file's predicted speed that may be lost: CPU decode for a GGUF, GPU prefill for NVFP4."""
 
 
 class RepairSettings(Frozen):
@@ -355,7 +355,7 @@ class Recipe(Frozen):
 
     @property
     def may_tune(self) -> bool:
-        return bool(self.repair.tries) or any(is_tuned(canonical_name(name)) for name in self.variants or ())
+        return bool(self.repair.tries) or any(is_tuned_gguf(canonical_name(name)) for name in self.variants or ())
 
     def public(self) -> dict[str, Any]:
         """Return the recipe's settings without local folders and credentials, for publishing."""

@@ -12,7 +12,7 @@ from pydantic import Field
 from quantship.core.models import Frozen
 from quantship.recipe.fields import Environment, Options, Private, Word
 from quantship.recipe.serve import DEFAULT_PROFILE, EngineServing, Flags, Override, ProfileSettings
-from quantship.recipe.variants import canonical_name
+from quantship.recipe.variants import canonical_name, remove_tuning
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 
@@ -153,7 +153,7 @@ def applies(override: Override, variant: str, target: str | None, mode: str | No
 
 
 def _includes(variants: tuple[str, ...], variant: str) -> bool:
-    return not variants or variant in map(canonical_name, variants)
+    return not variants or not {variant, remove_tuning(variant)}.isdisjoint(map(canonical_name, variants))
 
 
 def split_options(words: Iterable[str]) -> list[tuple[str, ...]]:

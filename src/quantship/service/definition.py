@@ -85,7 +85,7 @@ def _make_scheduled_deployment(name: str, cron: str, schedules: Schedules) -> di
 def _make_trigger_parameters() -> dict[str, Any]:
     """Map the payload of a `quantship.release.requested` event to the parameters of release/on-demand."""
     # An event without a source still starts a run, which then reports the mistake.
-    defaults = {"source": "''", "recipe": "'default'", "replace": "false"}
+    defaults = {"source": "''", "recipe": "'default'", "replace": "false", "tune": "false"}
     defaults |= dict.fromkeys(("quants", "calibration", "depth", "publish", "targets", "name", "base"), "none")
     defaults |= dict.fromkeys(("evals", "eval_limit"), "none")
     parameters = {}

@@ -14,7 +14,7 @@ from quantship.source.task import CONFIG_KEY, read_gguf_retrieval
 
 UNQUANTIZED = {"F32", "F16", "BF16"}
 _PART = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf")
-_QUANT_SUFFIX = re.compile(r"[-._]((UD-)?[IT]?Q\d\w*|B?F(P)?(8|16|32)|(NV|MX)FP4\w*)$", re.IGNORECASE)
+_QUANT_SUFFIX = re.compile(r"[-._]((UD-|tuned-[\w.-]+bpw-)?[IT]?Q\d\w*|B?F(P)?(8|16|32)|(NV|MX)FP4\w*)$", re.IGNORECASE)
 _START_BYTES = 4096
 _NON_MODEL_TYPES = {
     "mmproj": "a multimodal projector (mmproj)",

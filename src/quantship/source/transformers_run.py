@@ -18,14 +18,13 @@ from quantship.core.store import Store
 from quantship.core.toolchain import Toolchain
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.dequantize import dequantize_checkpoint
-from quantship.source.quantized import dequantize_entries, detect_scheme
+from quantship.source.quantized import dequantize_entries
 from quantship.source.staging import stage_checkpoint
 from quantship.source.tensors import read_entries
 
 RESULT = "result.json"
 # Memory needed in addition to the weights of a whole model: torch itself, the logits, and activations.
 _FIXED_BYTES, _WORKING_SHARE = 1.5e9, 1.2
-_SINGLE_EXPERT = re.compile(r"\.experts\.\d+\.")
 # For a run by layer: torch itself, and the bytes for each weight outside the layers and in the largest layer. Those
 # cover a weight in float32, its stored copy, and the logits or the copies from stacking experts.
 _TORCH_BYTES, _CUDA_BYTES, _OUTSIDE_BYTES, _LAYER_BYTES = 0.4e9, 1.1e9, 6, 8
@@ -103,20 +102,6 @@ def _estimate_layered_bytes(checkpoint: Checkpoint) -> int:
         weights[layer[0] if (layer := _LAYER.match(name)) else ""] += math.prod(entry.shape)
     fixed = _TORCH_BYTES + (_CUDA_BYTES if this_machine().gpus else 0)
     return round(fixed + _OUTSIDE_BYTES * weights.pop("", 0) + _LAYER_BYTES * max(weights.values(), default=0))
-
-
-def count_loaded_bytes(checkpoint: Checkpoint) -> int:
-    """Count the memory for the weights of a mixture of experts that is loaded whole.
-
-    A quantized source's BF16 copy is memory-mapped, except for the experts that transformers stacks as it loads them.
-    """
-    source = checkpoint.source
-    if not detect_scheme(source):
-        return source.weight_bytes
-    entries = dequantize_entries(source, read_entries(checkpoint.on_disk) or {})
-    return max(
-        source.weight_bytes, sum(each.size_bytes for name, each in entries.items() if _SINGLE_EXPERT.search(name))
-    )
 
 
 def _require_memory(needed: float, available: int, label: str, next_step: str) -> None:

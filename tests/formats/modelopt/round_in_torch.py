@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from quantship.formats.modelopt.scripts import small_floats
+from quantship.formats.tuning.scripts import small_floats
 
 folder = Path(sys.argv[1])
 given = {name: torch.from_numpy(array) for name, array in np.load(folder / "given.npz").items()}

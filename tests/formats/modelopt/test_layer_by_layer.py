@@ -52,10 +52,11 @@ def exported(modelopt, tiny, tmp_path_factory):
     for name, (variant, fields) in CASES.items():
         model = name.split()[0]
         source = resolve_source(str(tiny.get(model, encoded / model)), SourceSettings(allow_code=True))
-        checkpoints[name], settings = fetch_checkpoint(store, source), ModelOptSettings(**fields)
+        checkpoints[name], settings = fetch_checkpoint(store, source), ModelOptSettings(**{"method": "max"} | fields)
         layers = choose_layers(variant, source, read_shapes(checkpoints[name].on_disk), settings)
-        request = settings.model_dump() | {"preset": layers.preset, "units": sorted(layers.units), "chunks": None}
+        request = settings.model_dump() | {"preset": layers.preset, "chunks": None}
         request |= {"allow_code": True, "memory": 1, **({"scheme": "W8A8"} if variant == "FP8" else {})}
+        request["layout"] = dict.fromkeys(layers.units, request["scheme"])
         request["text"] = settings.scheme != "W4A16" and {"path": str(text), "chunk_tokens": 64, "most_chunks": 2}
         (folder / name).mkdir()
         jobs.append([str(checkpoints[name].folder), request, str(folder / name)])

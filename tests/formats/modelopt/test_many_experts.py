@@ -68,7 +68,9 @@ def test_the_plan_counts_the_making_of_the_text_once(open_shape):
 
     def estimate(variants, **settings):
         sizes = dict.fromkeys(("BF16", *variants), source.weight_bytes)
-        forecast = Forecast(source, Recipe(modelopt=settings), machine_for("h100"), variants, shapes, sizes, True)
+        forecast = Forecast(
+            source, Recipe(modelopt={"method": "max", **settings}), machine_for("h100"), variants, shapes, sizes, True
+        )
         return [estimate_cost(variant, forecast).seconds["modelopt"] for variant in variants]
 
     (without,), (alone,) = estimate(["NVFP4"], max_calibration_tokens=1024), estimate(["NVFP4"])

@@ -123,7 +123,7 @@ def test_free_memory_is_read_after_the_device_lock_is_taken(store, tmp_path, mon
 
     monkeypatch.setattr(build, "lock_all_devices", wait_for_another_run)
     monkeypatch.setattr(build, "free_memory_bytes", lambda: free[-1])
-    recipe = Recipe(modelopt={"scheme": "W4A16"})
+    recipe = Recipe(modelopt={"scheme": "W4A16", "method": "max"})
     checkpoint = fetch_checkpoint(
         store, resolve_source(str(write_files(tmp_path / "source", checkpoint_files())), recipe.source)
     )

@@ -8,9 +8,10 @@ import pytest
 from quantship.core.errors import UnsupportedError
 from quantship.core.store import Store
 from quantship.formats.gguf.artifact import read_contents
-from quantship.formats.modelopt.build import describe_calibration, repack
+from quantship.formats.modelopt.build import describe_calibration
 from quantship.formats.modelopt.export import read_export_contents, read_headers
 from quantship.formats.modelopt.layers import native_model_types
+from quantship.formats.modelopt.repack import repack
 from quantship.pipeline.estimate.sizes import estimate_release
 from quantship.pipeline.plan import make_plan
 from quantship.source.safetensors_file import read_tensors

@@ -24,7 +24,7 @@ from quantship.recipe.fields import public_text
 from quantship.recipe.model import Recipe
 from quantship.recipe.profile import Profile, applies, profiles_for, resolve, split_options
 from quantship.recipe.serve import EngineServing, Flags, Override, ProfileSettings
-from quantship.recipe.variants import NVFP4
+from quantship.recipe.variants import NVFP4, remove_tuning
 
 SPECULATION = "spec_decoding"
 _MEMORY_FOR_WEIGHTS = 1.2
@@ -197,12 +197,14 @@ def _build_model(facts: RecipeFacts, base: Flags) -> dict[str, Any]:
 
 def _build_variant(facts: RecipeFacts, parts: _FlagSections, hardware: Mapping[str, str]) -> dict[str, Any]:
     variant: dict[str, Any] = {
-        "precision": facts.variant.lower(),
+        "precision": remove_tuning(facts.variant).lower(),
         "vram_minimum_gb": math.ceil(facts.size_bytes * _MEMORY_FOR_WEIGHTS / 1e9),
         "description": f"{facts.variant} ({facts.scheme})",
     }
     blackwell = {each.name for each in HARDWARE if each.generation == "blackwell"}
-    if facts.variant == NVFP4 and ("W4A16" in facts.scheme or not blackwell.issuperset(hardware.values())):
+    if remove_tuning(facts.variant) == NVFP4 and (
+        "W4A4" not in facts.scheme or not blackwell.issuperset(hardware.values())
+    ):
         variant["precision_hardware"] = {"brand": "NVIDIA"}  # otherwise the site offers NVFP4 only on Blackwell
     # vLLM's recipes site appends its own --tensor-parallel-size to our flags, unless `tp` is set.
     sizes = {key: parts.tensor_parallel(target) for target, key in [*hardware.items(), (None, "default")]}
@@ -341,7 +343,7 @@ def render_serve_recipe(
     first = next(profiles_for(recipe.serve.vllm, entry.name, None)).name
     targets = list(dict.fromkeys(run.target for run in passed))
     verified, native = targets, set(targets)
-    if contents.scheme == "W4A4":
+    if "W4A4" in contents.scheme:
         verified = list_w4a4_targets(passed, manifest.machine_of)
         native = {run.target for run in passed if ran_native_fp4(manifest.machine_of(run), run.kernels)}
     facts = RecipeFacts(

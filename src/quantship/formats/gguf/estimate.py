@@ -14,14 +14,14 @@ from quantship.formats.gguf.quantized_source import converts_from_copy
 from quantship.formats.gguf.toolchain_build import choose_backend
 from quantship.formats.gguf.tune.choices import bits_of, list_types_for_width
 from quantship.formats.gguf.tune.goal import Bits, Fit, Size, Stock, make_unreachable_error, parse_goal
-from quantship.formats.gguf.tune.sensitivity import WIDEST_BLOCK, count_hessian_values
 from quantship.formats.tensor_names import experts_of, is_linear
+from quantship.formats.tuning.sensitivity import PASSES, WIDEST_BLOCK, count_hessian_values
 from quantship.memory.layout import layout_of_size
 from quantship.recipe.model import Recipe
-from quantship.recipe.variants import BASELINE, TUNED, QuantType, is_tuned, pinned_types
+from quantship.recipe.variants import BASELINE, TUNED, QuantType, is_tuned_gguf, pinned_types
 from quantship.source.dequantize import WEIGHTS_PER_S
 from quantship.source.quantized import MXFP4_BITS, detect_scheme
-from quantship.source.source import Source
+from quantship.source.source import Source, experts_per_layer, experts_per_token
 from quantship.source.tensors import (
     EMBEDDING,
     NOT_THE_LANGUAGE_MODEL,
@@ -40,7 +40,6 @@ _CONVERT_WEIGHTS_PER_S = 70e6
 # Rows that are no multiple of 256 take simpler types, which need less search.
 _QUANTIZE_WEIGHTS_PER_CORE_S, _QUANTIZE_NARROW_WEIGHTS_PER_CORE_S = 5e6, 20e6
 _ROUND_WEIGHTS_PER_CORE_S = 3e6
-_SENSITIVITY_PASSES = 4  # two forward, one backward, and the Hessians
 _LOGITS_BYTES_PER_POSITION = 1470
 _SOURCE_POSITIONS = 510  # scored in transformers
 
@@ -52,7 +51,7 @@ def estimate_metadata_bytes(source: Source) -> int:
 def estimate_size(variant: str, source: Source, shapes: Shapes, recipe: Recipe) -> FileSize | None:
     """Estimate a GGUF's size. Return None for a fork's own type, or if only tuning can tell the size."""
     shapes, bits = select_language_model(shapes), None
-    if is_tuned(variant):
+    if is_tuned_gguf(variant):
         bits = estimate_tuned_bits(variant, source, shapes, recipe)
     elif kind := pinned_types().get(variant):
         if variant == BASELINE and detect_scheme(source) == "MXFP4":  # the converter keeps these experts as they are
@@ -160,13 +159,13 @@ def estimate_cost(variant: str, forecast: Forecast) -> Cost:
     scoring_seconds = _estimate_prefill_seconds(forecast, variant, forecast.recipe.evaluation.positions)
     control = Cost()
     # Any other file is its own control.
-    if is_tuned(variant) or _needs_control_imatrix(forecast.recipe) or has_coarse_output(forecast.recipe):
+    if is_tuned_gguf(variant) or _needs_control_imatrix(forecast.recipe) or has_coarse_output(forecast.recipe):
         control = estimate_control_cost(variant, forecast)
     seconds, control_bytes = {"quantize": quantize_seconds, **control.seconds}, control.peak_bytes
-    if not is_tuned(variant):
+    if not is_tuned_gguf(variant):
         return Cost(seconds, peak_bytes=control_bytes + split_bytes, kept_bytes=split_bytes)
 
-    tune_seconds, stock_bytes = forecast.tool_start_seconds, 0
+    tune_seconds, stock_bytes = forecast.tool_start_seconds + 2 * scoring_seconds, 0  # both files, on unlike text
     if forecast.recipe.tuning.rounding:
         tune_seconds += forecast.parameters / (_ROUND_WEIGHTS_PER_CORE_S * forecast.machine_pace)
     # A tuned file is compared with a stock file of its size, which is made for this unless the release still has it.
@@ -200,8 +199,8 @@ def estimate_shared_cost(variants: Sequence[str], forecast: Forecast) -> Cost:
     if variants and _needs_control_imatrix(recipe):
         reading = _estimate_prefill_seconds(forecast, recipe.gate.reference, count_imatrix_tokens(forecast.source))
         seconds["imatrix"] = seconds.get("imatrix", 0) + forecast.tool_start_seconds + reading
-    if any(map(is_tuned, variants)):
-        tokens = recipe.calibration.tokens * _SENSITIVITY_PASSES
+    if any(map(is_tuned_gguf, variants)):
+        tokens = recipe.calibration.tokens * PASSES
         seconds["tune"] = forecast.tool_start_seconds + tokens * forecast.estimate_speed(BASELINE).prefill_seconds
     copy = estimate_dequantizing_cost(forecast) if baseline_needs_dequantizing(forecast) else Cost()
     return Cost(
@@ -262,8 +261,13 @@ def _estimate_hessians_bytes(forecast: Forecast) -> int:
     if not (forecast.recipe.may_tune and forecast.recipe.tuning.rounding):
         return 0
     shapes = select_language_model(forecast.shapes).items()
-    matrices = (shape[::-1] for name, shape in shapes if len(shape) == 2 and not experts_of(name))
-    return 2 * count_hessian_values(matrices, WIDEST_BLOCK)
+    widths = (shape[1] for name, shape in shapes if len(shape) == 2 and not experts_of(name))
+    # An expert keeps its inputs, up to as many as it has rows.
+    config = forecast.source.text_config
+    tokens = forecast.recipe.calibration.tokens * (experts_per_token(config) or 1) // (experts_per_layer(config) or 1)
+    experts = (shape for name, shape in shapes if len(shape) > 1 and experts_of(name))
+    samples = sum(math.prod(shape) // shape[-2] * min(shape[-2], tokens) for shape in experts)
+    return 2 * (count_hessian_values(widths, WIDEST_BLOCK) + samples)
 
 
 def _estimate_logits_bytes(forecast: Forecast) -> int:

@@ -56,7 +56,7 @@ from quantship.formats.gguf.tune.goal import Kld, Stock, parse_goal
 from quantship.formats.gguf.tune.tune import repair_gguf, tune
 from quantship.formats.gguf.tune.tuner import Tuner
 from quantship.recipe.model import LlamaCppSettings, Recipe
-from quantship.recipe.variants import BASELINE, MODELOPT_VARIANTS, NVFP4, is_tuned, pinned_types
+from quantship.recipe.variants import BASELINE, MODELOPT_VARIANTS, NVFP4, is_tuned_gguf, pinned_types
 from quantship.source.source import Source
 from quantship.source.tensors import Entries, Entry, Shapes, guess_shapes_from_file_size, read_entries, shapes_of
 
@@ -130,7 +130,7 @@ class GgufFormat(GgufFiles, BaselineFormat):
     def parse(self, variant: str) -> VariantSpec:
         """Accept any name, since a fork of llama.cpp may have its own types. The registry asks other formats first."""
         spec = VariantSpec(REPO_KIND, (variant,), uses_imatrix=variant != BASELINE)
-        if not is_tuned(variant):
+        if not is_tuned_gguf(variant):
             # Larger types take longer. A fork's own types come last.
             kind = pinned_types().get(variant)
             return replace(spec, builds_in_parallel=True, build_priority=kind.bits if kind else 0)
@@ -166,7 +166,7 @@ class GgufFormat(GgufFiles, BaselineFormat):
         problems: Problems,
     ) -> None:
         if entries or not problems:
-            for name in filter(is_tuned, variants):
+            for name in filter(is_tuned_gguf, variants):
                 with problems.collect():
                     estimate_tuned_bits(
                         name, source, shapes_of(entries) if entries else guess_shapes_from_file_size(source), recipe
@@ -263,7 +263,7 @@ class GgufFormat(GgufFiles, BaselineFormat):
         return compute_imatrix(context.store, self.toolchain(context), as_gguf(model), text)
 
     def build(self, variant: str, context: Context) -> Built:
-        if is_tuned(variant):
+        if is_tuned_gguf(variant):
             return tune(self.make_tuner(context), variant)
         llama, bf16 = self.toolchain(context), as_gguf(context.unquantized)
         return Built(quantize(context.store, llama, bf16, variant, context.imatrix, context.recipe.gguf.output_type))
@@ -297,7 +297,7 @@ class GgufFormat(GgufFiles, BaselineFormat):
     def predict_paths(self, source: Source, variants: Collection[str]) -> list[str]:
         model = glob.escape(source.name)
         patterns = [IMATRIX_NAME, f"mmproj-{model}-BF16.gguf"]
-        if any(map(is_tuned, variants)):
+        if any(map(is_tuned_gguf, variants)):
             patterns.append(f"*{model}-tuned-*.gguf")
         return patterns
 
@@ -305,7 +305,7 @@ class GgufFormat(GgufFiles, BaselineFormat):
         """Whether the step made a stock file only to compare a tuned variant with."""
         # ModelOpt's step has the same kind, and NVFP4_GGUF is made from its output.
         needed = {*variants, recipe.gate.reference, NVFP4} - (pinned_types().keys() & uploaded)
-        return step.kind == "quantize" and any(map(is_tuned, variants)) and step.variant not in needed
+        return step.kind == "quantize" and any(map(is_tuned_gguf, variants)) and step.variant not in needed
 
 
 GGUF = GgufFormat()
@@ -332,6 +332,6 @@ def _check_types(
 ) -> dict[str, QuantshipError | None]:
     """Return each type's error, if any, also for the types in tuning goals. `known` is None for an unbuilt fork."""
     choices = None if known is None else [*known, *MODELOPT_VARIANTS]
-    goals = (parse_goal(name, known) for name in variants if is_tuned(name))
+    goals = (parse_goal(name, known) for name in variants if is_tuned_gguf(name))
     types = [*(goal.name for goal in goals if isinstance(goal, Stock)), *variants]
-    return {name: find_type_obstacle(name, recipe, choices) for name in types if not is_tuned(name)}
+    return {name: find_type_obstacle(name, recipe, choices) for name in types if not is_tuned_gguf(name)}

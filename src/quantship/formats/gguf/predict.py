@@ -36,7 +36,7 @@ from quantship.formats.gguf.toolchain import LlamaCpp, ensure_llama_cpp
 from quantship.formats.gguf.toolchain_build import CONVERTER
 from quantship.formats.gguf.tune.choices import data_bytes
 from quantship.recipe.model import GgufSettings, Recipe
-from quantship.recipe.variants import BASELINE, MODELOPT_VARIANTS, TUNED, is_tuned
+from quantship.recipe.variants import BASELINE, MODELOPT_VARIANTS, TUNED, is_tuned_gguf
 from quantship.source.checkpoint import checksum_files
 from quantship.source.files import notice_files
 from quantship.source.gguf import UNQUANTIZED, copy_headers, model_of, open_headers, stem_of
@@ -333,7 +333,7 @@ def size_source(store: Store, variant: str, source: Source, entries: Entries, re
 
 
 def _refuse_tuned(variant: str) -> None:
-    if is_tuned(variant):
+    if is_tuned_gguf(variant):
         raise InputError(
             f"The tensor types of {variant} are known only after tuning.",
             "Pass the tuned file. To make one that fits your GPUs, release the variant tuned:GPUS@CONTEXT, "

@@ -18,7 +18,7 @@ from quantship.formats.gguf.artifact import GgufArtifact
 from quantship.formats.gguf.placement import TextReader
 from quantship.formats.gguf.toolchain import LlamaCpp
 from quantship.recipe.model import Recipe
-from quantship.recipe.variants import pinned_types
+from quantship.recipe.variants import TUNED, add_tuning, canonical_name, pinned_types
 from quantship.source.gguf_header import MAGIC, read_header
 
 IMATRIX_NAME = "imatrix.gguf"  # fixed, because llama-quantize writes it into every file
@@ -125,6 +125,12 @@ def _find_dataset_paths(path: Path) -> list[tuple[int, bytes]]:
 def find_type_obstacle(name: str, recipe: Recipe, known: Collection[str] | None) -> InputError | None:
     """Return the reason why this type cannot be built, if any. `known` is None for a fork that is not yet compiled."""
     if known is not None and name not in known:
+        if similar := _find_type_like(name):
+            return InputError(
+                f"{name} is a publisher's name for its own mix of tensor types, not a llama.cpp type.",
+                f"Use {TUNED}{similar} for a file of {similar}'s size with a type chosen for each tensor, "
+                f"or give the size, as in {TUNED}5GiB.",
+            )
         return InputError(
             f"llama.cpp has no quantization type {name}.",
             f"{did_you_mean(name, known)}Available types: {', '.join(known)}.",
@@ -135,6 +141,16 @@ def find_type_obstacle(name: str, recipe: Recipe, known: Collection[str] | None)
             "Set gguf.imatrix to `compute`, or choose another quantization type.",
         )
     return None
+
+
+def _find_type_like(name: str) -> str | None:
+    """Return the llama.cpp type that a name such as bartowski's Q4_K_L or Unsloth's UD-Q4_K_XL is based on."""
+    if not (match := re.fullmatch(r"UD_(\w+?)(?:_XL)?|(Q\d_K)_X?L", name)):
+        return None
+    base = canonical_name((match[1] or match[2]).replace("Q8_K", "Q8_0"))
+    if base not in pinned_types():
+        return None
+    return base if add_tuning(base) != base else "Q2_K"
 
 
 def compute_imatrix(store: Store, llama: LlamaCpp, baseline: GgufArtifact, text: Text) -> StoredFile:

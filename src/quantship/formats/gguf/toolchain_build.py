@@ -204,7 +204,7 @@ def build_folder(tree: SourceTree, backend: Backend, cmake_args: Sequence[str]) 
     gpus = sorted({gpu.name for gpu in this_machine().gpus}) if backend == "cuda" else []
     options = cmake_options(backend, cmake_args)
     hardware = {"cpu": this_machine().platform} if is_portable() else {"cpu": cpu_features(), "gpus": gpus}
-    inputs = {"sources": tree.engine_digest, "options": options, "tools": TOOLS, **hardware}
+    inputs: dict[str, object] = {"sources": tree.engine_digest, "options": options, "tools": TOOLS, **hardware}
     if _compiles_for_amx():
         inputs["AMX guard"] = 1
     if backend == "cuda":

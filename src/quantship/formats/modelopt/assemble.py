@@ -12,13 +12,13 @@ from typing import Any
 
 from quantship.core.text_files import parse_json_object, read_text
 from quantship.formats.modelopt.experts import arrange_experts, match_blocks, unstack_source
-from quantship.formats.modelopt.export import CONFIG, QUANT_CONFIG, is_quantized
+from quantship.formats.modelopt.export import CONFIG, MIXED, QUANT_CONFIG, is_quantized
 from quantship.formats.modelopt.layers import get_vllm_name, unit_of
 from quantship.formats.tensor_names import is_linear
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.files import INDEX, match_names
 from quantship.source.privacy import without_private_values, without_training_paths
-from quantship.source.safetensors_file import Tensor, read_tensors, write_tensors
+from quantship.source.safetensors_file import BLOCK_WEIGHTS, Tensor, read_tensors, write_tensors
 
 _FILE_MODE = 0o644
 SHARD_BYTES = 5_000_000_000
@@ -52,6 +52,11 @@ def assemble(checkpoint: Checkpoint, raw: Path, folder: Path) -> None:
         declaration = _read_json(folder / QUANT_CONFIG)
         declaration["quantization"]["exclude_modules"] += missed
         config["quantization_config"]["ignore"] += missed
+        (folder / QUANT_CONFIG).write_text(json.dumps(declaration, indent=4))
+    if config["quantization_config"]["quant_algo"] == MIXED:
+        declaration = _read_json(folder / QUANT_CONFIG)
+        layers = _list_quantized_layers(tensors, checkpoint.source.text_config)
+        declaration["quantization"]["quantized_layers"] = config["quantization_config"]["quantized_layers"] = layers
         (folder / QUANT_CONFIG).write_text(json.dumps(declaration, indent=4))
     (folder / CONFIG).write_text(json.dumps(without_private_values(config), indent=2) + "\n")
     for path in filter(Path.is_file, folder.rglob("*")):
@@ -117,6 +122,18 @@ def _list_missed_exclusions(
     names = {name for unit in units if (name := get_vllm_name(unit, text_config)) != unit or unit in renamed}
     # vLLM also matches substrings, so 3.linear would exclude 13.linear. The wildcard [3].linear matches only in full.
     return sorted(re.sub(r"^\d", r"[\g<0>]", name) for name in names)
+
+
+def _list_quantized_layers(tensors: Mapping[str, Tensor], text_config: Mapping[str, Any]) -> dict[str, Any]:
+    """List a mixed export's modules under the checkpoint's names and vLLM's. ModelOpt lists transformers' names."""
+    layers: dict[str, Any] = {}
+    for name in (name for name, tensor in tensors.items() if is_quantized(name, tensor)):
+        entry: dict[str, object] = {"quant_algo": "FP8"}
+        if tensors[name].dtype == "U8":
+            has_input_scale = f"{name.removesuffix('weight')}input_scale" in tensors
+            entry = {"quant_algo": "NVFP4" if has_input_scale else "W4A16_NVFP4", "group_size": BLOCK_WEIGHTS}
+        layers[unit_of(name)] = layers[get_vllm_name(unit_of(name), text_config)] = entry
+    return layers
 
 
 def write_index(folder: Path, shards: list[str], side_files: Iterable[str]) -> None:

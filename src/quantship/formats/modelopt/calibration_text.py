@@ -11,7 +11,7 @@ from quantship.core.machine import Machine
 from quantship.core.text_files import read_text
 from quantship.memory.layout import Workload, layout_from_config
 from quantship.recipe.model import Recipe
-from quantship.recipe.variants import FP8
+from quantship.recipe.variants import NVFP4
 from quantship.source.quantized import detect_scheme
 from quantship.source.source import Source, experts_per_layer, experts_per_token
 
@@ -48,7 +48,7 @@ def count_wanted_tokens(source: Source) -> int:
 
 def may_extend(variant: str, source: Source, recipe: Recipe, usual_tokens: int) -> bool:
     """Whether the text is extended while some expert has seen no token. Only input scales depend on that."""
-    quantizes_inputs = variant == FP8 or recipe.modelopt.scheme == "W4A4"
+    quantizes_inputs = variant != NVFP4 or recipe.modelopt.scheme == "W4A4"
     return quantizes_inputs and usual_tokens < min(count_wanted_tokens(source), recipe.modelopt.max_calibration_tokens)
 
 

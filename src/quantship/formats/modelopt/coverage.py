@@ -18,7 +18,7 @@ def limit_bits(scheme: str, *, with_activations: bool) -> float:
 
     The file's mean bits would mislead: 16-bit layers raise the mean, but barely lower the KL divergence.
     """
-    return _LIMIT_BITS[scheme][with_activations]
+    return min(_LIMIT_BITS[part][with_activations] for part in scheme.split("+"))
 
 
 def ran_native_fp4(machine: Machine, kernels: Sequence[str]) -> bool:
@@ -31,7 +31,8 @@ def ran_native_fp4(machine: Machine, kernels: Sequence[str]) -> bool:
 def report_no_vllm_run(
     scheme: str, kv_cache: str | None, is_emulated: bool, waiver: str | None
 ) -> Iterator[Finding | NotRun]:
-    unseen = {"W4A4": ["4-bit activations"], "W8A8": ["8-bit activations"]}.get(scheme, [])
+    bits = " and ".join(words for part, words in (("W4A4", "4-bit"), ("W8A8", "8-bit")) if part in scheme)
+    unseen = [f"{bits} activations"] if bits else []
     if kv_cache:
         unseen.append("the FP8 KV cache")
     subjects = " or ".join(filter(None, (", ".join(unseen), "GPU kernels")))

@@ -5,7 +5,6 @@ The same process scores a control: the source, with the same layers plainly roun
 
 import re
 from collections import defaultdict
-from dataclasses import asdict
 from typing import Any
 
 from quantship.api.emulation import Emulation
@@ -21,9 +20,9 @@ from quantship.formats.modelopt.coverage import limit_bits
 from quantship.formats.modelopt.export import Export, Headers, read_headers
 from quantship.formats.modelopt.layers import get_fusion_group
 from quantship.formats.tensor_names import is_embedding, is_tower
+from quantship.formats.tuning.sensitivity import describe_tensor
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.dequantize import dequantize_checkpoint
-from quantship.source.safetensors_file import Tensor
 from quantship.source.transformers_run import RefusedError, run_in_transformers
 
 _SCRIPT = "formats/modelopt/scripts/emulate_export.py"
@@ -82,12 +81,12 @@ def describe_matrices(headers: Headers, checkpoint: Checkpoint) -> list[dict[str
         is_layer = module in quantized or not (is_embedding(name) or is_tower(name, headers.text_config))
         if not (is_layer and len(source.shape) == 2 and source.size_bytes and source.dtype in ("BF16", "F16", "F32")):
             continue
-        matrix: dict[str, Any] = {"name": module, "source": _locate(source), "group": get_fusion_group(module)}
+        matrix: dict[str, Any] = {"name": module, "source": describe_tensor(source), "group": get_fusion_group(module)}
         if module in quantized:
             scale, group = headers.tensors[f"{module}.weight_scale"], _get_input_group(module)
             if quantized[module].dtype == "U8":
-                matrix["block_scales"], scale = _locate(scale), headers.tensors[f"{module}.weight_scale_2"]
-            matrix |= {"codes": _locate(quantized[module]), "weight_scale": scale.values().item()}
+                matrix["block_scales"], scale = describe_tensor(scale), headers.tensors[f"{module}.weight_scale_2"]
+            matrix |= {"codes": describe_tensor(quantized[module]), "weight_scale": scale.values().item()}
             matrix |= {"input_group": group, "input_scale": input_scales.get(group)}
         if module in kv_scales:
             matrix["kv_scales"] = kv_scales[module]
@@ -100,7 +99,7 @@ def describe_matrices(headers: Headers, checkpoint: Checkpoint) -> list[dict[str
 def _share_input_scales(headers: Headers) -> dict[str, float]:
     """vLLM takes the largest input scale among the parts of a fused matrix, and among a layer's experts."""
     scales: defaultdict[str, float] = defaultdict(float)
-    for module in headers.quantized if headers.declared.scheme != "W4A16" else ():
+    for module in (module for module in headers.quantized if headers.declared.get_scheme(module) != "W4A16"):
         group = _get_input_group(module)
         scales[group] = max(scales[group], headers.tensors[f"{module}.input_scale"].values().item())
     return scales
@@ -124,7 +123,3 @@ def _get_input_group(module: str) -> str:
 
 def _pad_numbers(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(6), name)
-
-
-def _locate(tensor: Tensor) -> dict[str, Any]:
-    return asdict(tensor) | {"path": str(tensor.path)}

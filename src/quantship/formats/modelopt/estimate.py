@@ -22,16 +22,20 @@ from quantship.formats.modelopt.assemble import SHARD_BYTES
 from quantship.formats.modelopt.export import SCALES
 from quantship.formats.modelopt.layers import choose_layers, count_kept_bits
 from quantship.formats.modelopt.shared_mlp import has_fused_mlps
+from quantship.formats.modelopt.tuned import count_goal_bytes, list_choices
 from quantship.formats.tensor_names import is_embedding, is_output, is_tower
+from quantship.formats.tuning.sensitivity import PASSES
 from quantship.memory.layout import Layout, layout_from_config
 from quantship.recipe.model import ModelOptSettings, Recipe
-from quantship.recipe.variants import BASELINE, CHECKPOINT_VARIANTS, FP8, FP8_GGUF, NVFP4
+from quantship.recipe.variants import BASELINE, CHECKPOINT_VARIANTS, FP8, FP8_GGUF, NVFP4, is_checkpoint, is_tuned_nvfp4
 from quantship.source.quantized import dequantize_entries, detect_scheme
 from quantship.source.safetensors_file import BLOCK_WEIGHTS, NVFP4_BITS
 from quantship.source.source import Source
 from quantship.source.tensors import Entries, Entry, Shapes, select_language_model, shapes_of
 
 _EXPORT_WEIGHTS_PER_S = 15e6  # ModelOpt's packing, and the audit
+_ROUND_WEIGHTS_PER_S = 10e6
+_HESSIANS_SLOWDOWN = 1.3
 _EXPORT_GPU_SPEED_UP = 10
 _CALIBRATION_SLOWDOWN = 1.3  # torch's prefill, relative to llama.cpp's
 _READ_BYTES_PER_S = 1e9  # a layer's way from the disk to the device
@@ -43,7 +47,9 @@ _MTP = re.compile(r"(^|\.)(mtp|nextn)")
 
 
 def estimate_size(file: str, source: Source, shapes: Shapes, recipe: Recipe) -> FileSize:
-    quantized = choose_layers(file.removesuffix("_GGUF"), source, shapes, recipe.modelopt).tensors
+    if is_tuned_nvfp4(variant := file.removesuffix("_GGUF")):
+        return _estimate_tuned_size(variant, source, shapes, recipe, is_repack=file != variant)
+    quantized = choose_layers(variant, source, shapes, recipe.modelopt).tensors
     if file in CHECKPOINT_VARIANTS:
         kept_bits = count_kept_bits(source)
         other_bytes = sum(size for name, size in source.files.items() if name not in source.weights)
@@ -60,8 +66,19 @@ def estimate_size(file: str, source: Source, shapes: Shapes, recipe: Recipe) -> 
     return size._replace(type_shares={NVFP4: share, BASELINE: 1 - share})
 
 
+def _estimate_tuned_size(variant: str, source: Source, shapes: Shapes, recipe: Recipe, *, is_repack: bool) -> FileSize:
+    choices = list_choices(variant, source, shapes, recipe)
+    size = count_goal_bytes(variant, source.name, choices)
+    if not is_repack:
+        return FileSize.from_bits(8 * size, shapes, choices.other_bytes)
+    # The repack holds FP8 layers in BF16. Assume that all bytes beyond the smallest layout's were spent on those.
+    least = choices.count_total(lambda group: group.options[0])
+    size = min(least + (size - least) * (16 - NVFP4_BITS) / (8 - NVFP4_BITS), 2 * choices.weights)
+    return FileSize.from_bits(8 * size, shapes, estimate_metadata_bytes(source))
+
+
 def estimate_cost(file: str, forecast: Forecast) -> Cost:
-    if file not in CHECKPOINT_VARIANTS:
+    if not is_checkpoint(file):
         control, split_bytes = estimate_control_cost(file, forecast), estimate_split_bytes(file, forecast)
         seconds_by_stage = {"convert": estimate_conversion_seconds(forecast), **control.seconds}
         # The converter writes NVFP4 to a temporary file first.
@@ -71,6 +88,9 @@ def estimate_cost(file: str, forecast: Forecast) -> Cost:
         )
     calibration_seconds = forecast.recipe.calibration.tokens * _estimate_token_seconds(forecast)
     export_seconds = forecast.parameters / (_EXPORT_WEIGHTS_PER_S * forecast.cpu.pace)
+    if _is_compensated(file, forecast.recipe):
+        calibration_seconds *= _HESSIANS_SLOWDOWN
+        export_seconds += forecast.parameters / (_ROUND_WEIGHTS_PER_S * forecast.cpu.pace)
     if forecast.machine.gpus:
         export_seconds /= _EXPORT_GPU_SPEED_UP
     seconds = forecast.tool_start_seconds + calibration_seconds + export_seconds
@@ -79,6 +99,10 @@ def estimate_cost(file: str, forecast: Forecast) -> Cost:
     # The packed layers are copied into shards, and deleted after each shard.
     copy_bytes = min(forecast.sizes[file], SHARD_BYTES)
     return Cost({"modelopt": seconds, "gate": _estimate_emulation_seconds(file, forecast)}, peak_bytes=copy_bytes)
+
+
+def _is_compensated(variant: str, recipe: Recipe) -> bool:
+    return recipe.tuning.rounding if is_tuned_nvfp4(variant) else variant == NVFP4 and recipe.modelopt.method == "gptq"
 
 
 def _estimate_token_seconds(forecast: Forecast) -> float:
@@ -90,7 +114,8 @@ def _estimate_token_seconds(forecast: Forecast) -> float:
 def _estimate_extension_seconds(variant: str, forecast: Forecast) -> float:
     """Estimate the work on a longer calibration text, for a model that needs all the text that it may write."""
     source, recipe, usual = forecast.source, forecast.recipe, forecast.recipe.calibration.tokens
-    extending = [name for name in CHECKPOINT_VARIANTS if calibration_text.may_extend(name, source, recipe, usual)]
+    names = [*CHECKPOINT_VARIANTS, *filter(is_tuned_nvfp4, forecast.variants)]
+    extending = [name for name in names if calibration_text.may_extend(name, source, recipe, usual)]
     if variant not in extending:
         return 0
     writing, speed = calibration_text.plan_writing(source, recipe, forecast.machine), forecast.estimate_speed(BASELINE)
@@ -114,10 +139,15 @@ def _estimate_extension_seconds(variant: str, forecast: Forecast) -> float:
 
 
 def estimate_shared_cost(variants: Sequence[str], forecast: Forecast) -> Cost:
-    """Estimate the BF16 copy of a quantized source, unless the baseline's format has counted it."""
-    if not variants or baseline_needs_dequantizing(forecast):
+    """Estimate the layers' sensitivity, and the BF16 copy of a quantized source unless the baseline has counted it."""
+    if not variants:
         return Cost()
-    return estimate_dequantizing_cost(forecast)
+    cost = Cost() if baseline_needs_dequantizing(forecast) else estimate_dequantizing_cost(forecast)
+    if not any(map(is_tuned_nvfp4, forecast.variants)):
+        return cost
+    tokens = PASSES * forecast.recipe.calibration.tokens
+    seconds = forecast.tool_start_seconds + tokens * _estimate_token_seconds(forecast)
+    return replace(cost, seconds={**cost.seconds, "tune": seconds})
 
 
 def _estimate_emulation_seconds(variant: str, forecast: Forecast) -> float:
@@ -145,6 +175,11 @@ def detect_quantization(source: Source, entries: Entries) -> str | None:
 def size_checkpoint(variant: str, source: Source, entries: Entries, settings: ModelOptSettings) -> SizedModel:
     """Compute the memory layout of a checkpoint, or predict the layout that it would have as `variant`."""
     own = detect_quantization(source, entries)
+    if is_tuned_nvfp4(variant):
+        raise InputError(
+            f"The layers' sizes in {variant} are known only once it is built.",
+            "Pass its folder, or --quant NVFP4, which has the size of tuned:NVFP4.",
+        )
     if variant == NVFP4 and own == detect_scheme(source) == FP8:
         own, entries = None, dequantize_entries(source, entries)
     if own and variant != own:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from quantship.core.models import Frozen
 from quantship.core.step import StoredFile
 from quantship.core.store import hash_user_files
 from quantship.core.text_files import parse_json_object, read_text, require_size
-from quantship.formats.tensor_names import is_embedding, is_output, is_tower
+from quantship.formats.tensor_names import experts_of, is_embedding, is_output, is_tower
 from quantship.recipe.model import SourceSettings
 from quantship.recipe.variants import FP8, NVFP4
 from quantship.source.checkpoint import Checkpoint
@@ -30,6 +30,8 @@ QUANT_CONFIG = "hf_quant_config.json"
 SCALES = ("weight_scale", "weight_scale_2", "input_scale", "k_scale", "v_scale")
 SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 SCHEMES = {"NVFP4": "W4A4", "W4A16_NVFP4": "W4A16", "FP8": "W8A8"}
+MIXED = "MIXED_PRECISION"
+"""The quant_algo of an export that lists one of SCHEMES for each quantized layer."""
 _TYPE_NAMES = {"U8": "NVFP4", "F8_E4M3": "FP8"}
 # The names of ModelOpt's other schemes, which quantship does not support. Any other name means a damaged config.
 _OTHER_SCHEME = re.compile(r"(W\dA\d+|NVFP4|MXFP\d|FP8|INT\d|MIXED)(_\w+)?")
@@ -96,10 +98,19 @@ class Declaration:
     """The quantization config that an export declares to engines."""
 
     scheme: str
+    """As W4A4, or for a mixed export as W4A4+W8A8."""
     kv_cache: str | None
     excluded: frozenset[str]
     fields: Mapping[str, Any] = field(compare=False)
     """The raw section, whose form differs between config.json and hf_quant_config.json."""
+    layers: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """A mixed export's schemes, by module. Routed experts may be listed together or one by one."""
+
+    def get_scheme(self, module: str) -> str | None:
+        """Return the scheme that a quantized module is declared to have, if any."""
+        if not self.layers:
+            return self.scheme
+        return self.layers.get(module) or self.layers.get(experts_of(module) or module)
 
 
 @dataclass(frozen=True)
@@ -140,6 +151,11 @@ class ExportContents:
     context_tokens: int | None
     has_chat_template: bool
     is_moe: bool
+
+
+def join_schemes(schemes: Iterable[str]) -> str:
+    used = set(schemes)
+    return "+".join(scheme for scheme in SCHEMES.values() if scheme in used)
 
 
 def is_quantized(name: str, tensor: Tensor) -> bool:
@@ -252,9 +268,9 @@ def get_section(parent: Mapping[str, Any], key: str) -> Mapping[str, Any]:
 
 
 def _parse_declaration(file: str, fields: Mapping[str, Any]) -> Declaration:
-    algorithm = str(fields.get("quant_algo"))
-    if algorithm not in SCHEMES:
-        raise BadArtifactError("file", f"{file} declares the quant_algo {algorithm}, not one of {', '.join(SCHEMES)}.")
+    algorithms = _list_algorithms(fields)
+    if unknown := [name for name in algorithms if name not in SCHEMES]:
+        raise BadArtifactError("file", f"{file} declares the quant_algo {unknown[0]}, not one of {', '.join(SCHEMES)}.")
     excluded = fields.get("ignore" if file == CONFIG and "ignore" in fields else "exclude_modules", [])
     if not isinstance(excluded, list):
         raise BadArtifactError("file", f"The exclude list in {file} is not a list.")
@@ -262,7 +278,18 @@ def _parse_declaration(file: str, fields: Mapping[str, Any]) -> Declaration:
     if isinstance(kv_cache, dict):
         kv_cache = f"FP{kv_cache.get('num_bits')}"
     kv_cache = str(kv_cache).lower() if kv_cache else None
-    return Declaration(SCHEMES[algorithm], kv_cache, frozenset(map(str, excluded)), fields)
+    scheme = join_schemes(SCHEMES[name] for name in algorithms)
+    layers = {module: SCHEMES[name] for module, name in _read_layer_algorithms(fields).items()}
+    return Declaration(scheme, kv_cache, frozenset(map(str, excluded)), fields, layers)
+
+
+def _read_layer_algorithms(fields: Mapping[str, Any]) -> dict[str, str]:
+    layers = get_section(fields, "quantized_layers") if fields.get("quant_algo") == MIXED else {}
+    return {module: str(get_section(layers, module).get("quant_algo")) for module in layers}
+
+
+def _list_algorithms(fields: Mapping[str, Any]) -> list[str]:
+    return list(dict.fromkeys(_read_layer_algorithms(fields).values())) or [str(fields.get("quant_algo"))]
 
 
 def open_export(home: Path, folder: Path) -> Export:
@@ -298,7 +325,9 @@ def _list_engine_files(folder: Path, present: set[str]) -> list[str]:
 def _detect_variant(folder: Path, present: set[str], names: list[str]) -> str:
     in_config = get_section(try_read_json(folder / CONFIG), "quantization_config")
     in_own_file = get_section(try_read_json(folder / QUANT_CONFIG), "quantization")
-    algorithms = [str(section["quant_algo"]) for section in (in_config, in_own_file) if section.get("quant_algo")]
+    declared = [_list_algorithms(section) for section in (in_config, in_own_file) if section.get("quant_algo")]
+    # For each file: a scheme that is not supported, if it has one, and otherwise the one with the fewest bits.
+    algorithms = [min(names, key=lambda name: (name in SCHEMES, name == FP8)) for names in declared]
     method = in_config.get("quant_method")
     if method and not algorithms and not str(method).lower().startswith("modelopt") and QUANT_CONFIG not in present:
         cause = f"{folder} is in the {method} format, but only ModelOpt exports are supported."
@@ -339,4 +368,4 @@ def _derive_model_name(folder: Path, variant: str) -> str:
     """Derive the model's name from the folder, or from the Hub cache's models--OWNER--NAME/snapshots/COMMIT."""
     is_cached = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
     name = folder.parent.parent.name.rpartition("--")[2] if is_cached else folder.name
-    return re.sub(rf"(?i)(?<=.)[-_.]{variant}$", "", name) or variant
+    return re.sub(rf"(?i)(?<=.)[-_.]{variant}(-tuned(-[\w.]+)?)?$", "", name) or variant

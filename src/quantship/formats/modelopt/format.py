@@ -1,7 +1,7 @@
 """Implements the Format interface for NVFP4 and FP8 checkpoints, and for the GGUF that NVFP4 is repacked into."""
 
 import glob
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from quantship.api.artifact import Artifact, FileFacts
 from quantship.api.blame import blame_file
 from quantship.api.emulation import Emulator
 from quantship.api.estimates import Cost, FileSize, Forecast
-from quantship.api.findings import GateReport, Notes, report_of
+from quantship.api.findings import Finding, GateReport, Notes, report_of
 from quantship.api.fit import SizedModel
 from quantship.api.formats import Built, Context, Coverage, Files, Format, VariantSpec
 from quantship.api.manifest import Manifest, RunEntry, VariantEntry
@@ -24,7 +24,7 @@ from quantship.formats.gguf.format import GGUF, REPO_KIND, GgufFiles, as_gguf
 from quantship.formats.gguf.tune.choices import UNQUANTIZED
 from quantship.formats.modelopt import coverage
 from quantship.formats.modelopt.audit.audit import audit, audit_third_party
-from quantship.formats.modelopt.build import choose_layers_to_exclude, describe_calibration, quantize, repack
+from quantship.formats.modelopt.build import describe_calibration, quantize
 from quantship.formats.modelopt.emulate import emulate_export
 from quantship.formats.modelopt.estimate import (
     detect_quantization,
@@ -35,9 +35,19 @@ from quantship.formats.modelopt.estimate import (
 )
 from quantship.formats.modelopt.export import QUANT_CONFIG, Export, open_export, read_export_contents
 from quantship.formats.modelopt.layers import find_obstacle, list_warnings
+from quantship.formats.modelopt.repack import repack
 from quantship.formats.modelopt.toolchain import LOCK, ModelOpt, ensure_modelopt, modelopt_is_built
+from quantship.formats.modelopt.tuned import choose_layers_to_exclude, choose_layout, parse_goal
 from quantship.recipe.model import Recipe
-from quantship.recipe.variants import CHECKPOINT_VARIANTS, MODELOPT_VARIANTS, NVFP4, NVFP4_GGUF
+from quantship.recipe.variants import (
+    CHECKPOINT_VARIANTS,
+    NVFP4,
+    NVFP4_GGUF,
+    TUNED_NVFP4,
+    is_checkpoint,
+    is_tuned_nvfp4,
+    label_checkpoint,
+)
 from quantship.source.dequantize import dequantize_checkpoint
 from quantship.source.files import match_names, notice_files
 from quantship.source.source import Source
@@ -68,7 +78,7 @@ class _MadeWithModelOpt(Format):
 
     def estimate_shared_cost(self, variants: Sequence[str], forecast: Forecast) -> Cost:
         # The checkpoint and its repack share the work, so the format of the first such variant counts it.
-        first = [name for name in forecast.variants if name in MODELOPT_VARIANTS][:1]
+        first = [name for name in forecast.variants if is_checkpoint(name) or name == NVFP4_GGUF][:1]
         return estimate_shared_cost([name for name in first if name in variants], forecast)
 
     def uses_calibration_text(self, recipe: Recipe) -> bool:
@@ -81,7 +91,12 @@ class _MadeWithModelOpt(Format):
         return context.toolchains.get("modelopt", lambda: ensure_modelopt(context.recipe.modelopt))
 
     def repair(self, rejected: Artifact, more_bytes: int, context: Context) -> Built:
-        layers = choose_layers_to_exclude(GGUF.make_tuner(context), rejected.variant, more_bytes)
+        if is_tuned_nvfp4(rejected.variant):
+            before = choose_layout(context, self.toolchain(context), rejected.variant)[0]
+            after = choose_layout(context, self.toolchain(context), rejected.variant, more_bytes)[0]
+            changed = {unit: after.get(unit, UNQUANTIZED) for unit in before if after.get(unit) != before[unit]}
+            return replace(CHECKPOINT.build(rejected.variant, context, more_bytes), raised=changed)
+        layers = choose_layers_to_exclude(context, self.toolchain(context), rejected.variant, more_bytes)
         settings = context.recipe.modelopt
         settings = settings.model_copy(update={"exclude": settings.exclude + tuple(layers)})
         excluding = replace(context, recipe=context.recipe.model_copy(update={"modelopt": settings}))
@@ -90,7 +105,7 @@ class _MadeWithModelOpt(Format):
 
 class CheckpointFormat(_MadeWithModelOpt):
     artifact_type = Export
-    repo_kinds = CHECKPOINT_VARIANTS
+    repo_kinds = (*CHECKPOINT_VARIANTS, label_checkpoint(TUNED_NVFP4))
     proxy_format = GGUF
     is_folder = True
     proxy_waiver_key = "vllm.waiver"
@@ -98,7 +113,15 @@ class CheckpointFormat(_MadeWithModelOpt):
     tracked_tools: ClassVar = {"modelopt": "nvidia-modelopt"}
 
     def parse(self, variant: str) -> VariantSpec | None:
-        return VariantSpec(variant, (variant, f"{variant}_GGUF")) if variant in CHECKPOINT_VARIANTS else None
+        if not is_checkpoint(variant):
+            return None
+        may_grow = variant in (*CHECKPOINT_VARIANTS, TUNED_NVFP4)
+        return VariantSpec(label_checkpoint(variant), (variant, f"{variant}_GGUF"), may_grow=may_grow)
+
+    def check_names(self, variants: Sequence[str], recipe: Recipe) -> Mapping[str, QuantshipError | None]:
+        for variant in filter(is_tuned_nvfp4, variants):
+            parse_goal(variant)
+        return {}
 
     def detect_variant(self, source: Source, entries: Entries) -> str | None:
         return detect_quantization(source, entries)
@@ -110,11 +133,13 @@ class CheckpointFormat(_MadeWithModelOpt):
         state = "installed" if modelopt_is_built() else "not installed yet; the first NVFP4 or FP8 release installs it"
         return [SetupCheck("ModelOpt", "ok", state)]
 
-    def build(self, variant: str, context: Context) -> Built:
+    def build(self, variant: str, context: Context, more_bytes: int = 0) -> Built:
         assert context.checkpoint and context.corpus
         modelopt, store, recipe = self.toolchain(context), context.store, context.recipe
-        export = quantize(store, modelopt, context.checkpoint, context.corpus, recipe, variant)
-        return Built(export, quantization=describe_calibration(export))
+        layout, notes = choose_layout(context, modelopt, variant, more_bytes) if is_tuned_nvfp4(variant) else (None, [])
+        export = quantize(store, modelopt, context.checkpoint, context.corpus, recipe, variant, layout)
+        findings: Notes = [Finding(check="tuning", severity="info", message=note) for note in notes]
+        return Built(export, findings, quantization=describe_calibration(export))
 
     def open(self, home: Path, path: Path) -> Export | None:
         return open_export(home, path) if path.is_dir() else None
@@ -155,11 +180,11 @@ class CheckpointFormat(_MadeWithModelOpt):
         self, facts: FileFacts, native_runs: Sequence[RunEntry], is_emulated: bool, recipe: Recipe, builder: Machine
     ) -> Coverage:
         scheme, waiver = facts.scheme or "", recipe.vllm.waiver
-        is_verified = False if scheme == "W4A4" else None
+        is_verified = False if "W4A4" in scheme else None
         if not native_runs:
             notes = [*coverage.report_no_vllm_run(scheme, facts.kv_cache, is_emulated, waiver)]
             return Coverage(notes, is_verified, waiver)
-        if scheme != "W4A4" or recipe.gate.depth == "static":
+        if "W4A4" not in scheme or recipe.gate.depth == "static":
             return Coverage(w4a4_verified=is_verified)
         if coverage.list_w4a4_targets(native_runs, lambda run: run.machine or builder):
             return Coverage(w4a4_verified=True)

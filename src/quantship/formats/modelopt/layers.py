@@ -19,7 +19,7 @@ from quantship.formats.modelopt.experts import is_stack, is_transposed
 from quantship.formats.modelopt.export import QUANT_CONFIG
 from quantship.formats.tensor_names import experts_of, is_linear, is_output, is_tower
 from quantship.recipe.model import ModelOptSettings, Preset, Recipe
-from quantship.recipe.variants import CHECKPOINT_VARIANTS, FP8
+from quantship.recipe.variants import FP8, is_checkpoint, is_tuned_nvfp4
 from quantship.source.quantized import detect_scheme
 from quantship.source.safetensors_file import BLOCK_WEIGHTS
 from quantship.source.source import Source, has_mamba, is_moe
@@ -77,7 +77,7 @@ def list_warnings(variant: str, source: Source, recipe: Recipe, machine: Machine
     """List the warnings to show before the download."""
     notes = []
     for architecture in map(str, source.config.get("architectures") or ()):
-        if variant in CHECKPOINT_VARIANTS and (version := removed_from_vllm().get(architecture)):
+        if is_checkpoint(variant) and (version := removed_from_vllm().get(architecture)):
             notes.append(f"Only vLLM {version} or older can load the {variant} export: it has dropped {architecture}.")
     kind = variant.removesuffix("_GGUF")
     if (
@@ -125,7 +125,7 @@ def _find_unsupported(variant: str, source: Source, recipe: Recipe, machine: Mac
     if kind in _NOT_IN_VLLM:
         name = variant.removesuffix("_GGUF")
         yield UnsupportedError(f"vLLM cannot load an {name} export of a {kind} model: {_NOT_IN_VLLM[kind]}.", _USE_GGUF)
-    if variant in CHECKPOINT_VARIANTS and (missing := _find_missing_vllm_keys(source.text_config)):
+    if is_checkpoint(variant) and (missing := _find_missing_vllm_keys(source.text_config)):
         yield UnsupportedError(
             f"vLLM cannot load an {variant} export of {source.name}: it needs {' and '.join(missing)} in config.json, "
             "which transformers does not.",
@@ -172,13 +172,14 @@ def _find_missing_vllm_keys(text_config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _find_recipe_conflicts(variant: str, source: Source, recipe: Recipe, machine: Machine) -> Iterator[InputError]:
     settings, config = recipe.modelopt, source.text_config
-    if variant != FP8 and settings.method != "max" and not machine.gpus:
+    takes_method = variant != FP8 and not is_tuned_nvfp4(variant)
+    if takes_method and settings.method not in ("gptq", "max") and not machine.gpus:
         yield InputError(
             f"The method {settings.method} needs an NVIDIA GPU, and this machine has none.",
-            "Set modelopt.method to max in the recipe, or run on a machine with a GPU.",
+            "Remove modelopt.method from the recipe, or run on a machine with a GPU.",
         )
     # Every preset includes the experts. With modelopt.exclude, choose_layers checks again once tensor names are known.
-    if variant != FP8 and settings.method == "awq-clip" and is_moe(config) and not settings.exclude:
+    if takes_method and settings.method == "awq-clip" and is_moe(config) and not settings.exclude:
         yield _make_awq_clip_error(source)
     if settings.kv_cache == "fp8" and config.get("model_type") == "zamba2":
         yield InputError(

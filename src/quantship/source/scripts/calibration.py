@@ -12,6 +12,7 @@ HALF = (torch.bfloat16, torch.float16)
 PRODUCTS = ("linear", "matmul", "__matmul__", "bmm", "conv1d", "scaled_dot_product_attention")
 # Each expert costs a few kernel launches for every batch, so a GPU reads several chunks at once.
 _GPU_BATCH_CHUNKS = 8
+_LEAST_FAST_TOKENS = 256
 
 
 class Float32Products(TorchFunctionMode):  # type: ignore[misc]
@@ -26,8 +27,16 @@ class Float32Products(TorchFunctionMode):  # type: ignore[misc]
         is_product = self.enabled and getattr(function, "__name__", "") in PRODUCTS and "out" not in kwargs
         if not (is_product and args and args[0].dtype in HALF):
             return function(*args, **kwargs)
+        if _has_fast_kernel(function, args[0]):
+            return function(*args, **kwargs)
         result = function(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
         return result.to(args[0].dtype)
+
+
+def _has_fast_kernel(function: Any, inputs: Any) -> bool:
+    """Some CPUs multiply faster in bfloat16, but compile a kernel for each shape. Experts have many shapes."""
+    is_whole_chunk = function.__name__ == "linear" and inputs.dim() == 3 and inputs.shape[1] >= _LEAST_FAST_TOKENS
+    return is_whole_chunk and inputs.dtype == torch.bfloat16 and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def widened(value: Any) -> Any:

@@ -11,6 +11,7 @@ from quantship.api.findings import Fidelity, Finding
 from quantship.core.files import CONFIGS
 from quantship.core.text_files import read_text
 from quantship.recipe.gate import GateSettings, Limits
+from quantship.recipe.variants import remove_tuning
 
 CONTROL_FACTOR = 2
 EXPECTED_KLD = "expected_kld"
@@ -75,8 +76,8 @@ def derive_limits(control: Fidelity, max_kld: float) -> dict[str, float]:
 
 
 def read_recipe_limits(variant: str, settings: GateSettings) -> dict[str, float]:
-    own = settings.limits_by_variant.get(variant, Limits())
-    return settings.limits.model_dump(exclude_none=True) | own.model_dump(exclude_none=True)
+    own = (settings.limits_by_variant.get(name, Limits()) for name in (remove_tuning(variant), variant))
+    return {name: value for each in (settings.limits, *own) for name, value in each if value is not None}
 
 
 @functools.cache

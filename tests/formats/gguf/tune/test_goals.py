@@ -69,7 +69,7 @@ def test_a_recipes_goals_may_contain_spaces_or_be_mappings(source, tmp_path):
         ("tuned:", "not a valid tuning goal"),
         ("tuned:3.5", "tuned:3.5GiB"),
         ("tuned:BF16", "not a valid tuning goal"),
-        ("tuned:NVFP4", "not a valid tuning goal"),
+        ("tuned:FP8", "not a valid tuning goal"),
         ("tuned:kld=0", "not a valid tuning goal"),
         ("tuned:h10@4096", "names h10"),
         ("tuned:cpu@4096", "For a CPU, give a size"),

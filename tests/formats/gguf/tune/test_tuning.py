@@ -14,7 +14,6 @@ from quantship.formats.gguf.tune.goal import parse_goal
 from quantship.formats.gguf.tune.layout import LayoutSolver
 from quantship.formats.gguf.tune.sensitivity import find_sensitivity
 from quantship.formats.gguf.tune.tune import repair_gguf, tune
-from quantship.formats.modelopt.build import choose_layers_to_exclude
 from quantship.source.gguf_header import OUTPUT
 from quantship.source.tensors import read_shapes
 from tests.support.tuning import tuner_for
@@ -51,7 +50,7 @@ def test_every_size_is_met_closely_from_one_estimate(tuner_of):
     bits = read_contents(by_bits.artifact).bits_per_weight
     assert by_bits.artifact.path.name == f"tiny-laguna-tuned-7bpw-{bits:.2f}bpw.gguf"
     assert (steps_run(tuner).count("sensitivity"), is_sound(tuner, by_size.artifact)) == (1, True)
-    assert "GPTQ rounding was not used for the experts" in by_size.tuning.method.notes[0]
+    assert (by_size.tuning.method.notes, by_size.tuning.method.rounded_share) == ((), 1)
     with pytest.raises(InputError, match=r"smallest tuned file of tiny-laguna has 5\.\d+MB"):
         tune(tuner, "tuned:5MB")
 
@@ -116,11 +115,7 @@ def test_a_repair_only_adds_bits_and_stays_within_its_allowance(tuner_of):
     stock = tuner.stock("Q4_0")
     repaired, before = repair_gguf(tuner, stock, 50_000), read_gguf(stock).tensors
     assert repaired.raised
+    assert (repaired.method.notes, repaired.method.rounded_share) == ((), 1)  # the experts too
     assert all(bits_of(kind) > bits_of(before[name].type_name) for name, kind in repaired.raised.items())
     assert stock.size_bytes < repaired.artifact.size_bytes <= stock.size_bytes + 50_000
     assert tuner.scored(repaired.artifact).kld < tuner.scored(stock).kld
-
-
-def test_an_nvfp4_repair_never_excludes_every_layer(tuner_of):
-    spared = choose_layers_to_exclude(tuner_of("laguna"), "NVFP4", 10**9)
-    assert (len(spared), all(name.endswith(".experts") for name in spared)) == (2, True)

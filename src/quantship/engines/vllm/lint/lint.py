@@ -32,7 +32,7 @@ from quantship.recipe.load import Document, KeyPath, check_recipe
 from quantship.recipe.model import Recipe, VllmSettings
 from quantship.recipe.profile import Profile, applies, profiles_for, split_options, without_speculation
 from quantship.recipe.serve import EngineServing, Flags
-from quantship.recipe.variants import BASELINE, CHECKPOINT_VARIANTS, canonical_name
+from quantship.recipe.variants import BASELINE, CHECKPOINT_VARIANTS, canonical_name, is_checkpoint, is_tuned_nvfp4
 
 OTHER_TARGET = "any other"
 _SECTION = ("serve", "vllm")
@@ -166,7 +166,7 @@ def list_served_variants(recipe: Recipe) -> list[str]:
     serving = recipe.serve.vllm
     conditions = [mode.variants for mode in serving.speculative.values()] + [o.variants for o in serving.overrides]
     named = {canonical_name(name) for names in [recipe.variants or CHECKPOINT_VARIANTS, *conditions] for name in names}
-    checkpoints = [name for name in CHECKPOINT_VARIANTS if name in named]
+    checkpoints = [name for name in CHECKPOINT_VARIANTS if name in named] + sorted(filter(is_tuned_nvfp4, named))
     return [BASELINE, *checkpoints] if checkpoints or "vllm" in recipe.serve.model_fields_set else []
 
 
@@ -214,7 +214,7 @@ def _make_combination(serving: EngineServing, profile: Profile, variant: str, ta
 
 def lint_release(store: Store, vllm: Vllm, recipe: Recipe, variants: Sequence[str], target: str) -> list[Finding]:
     """Lint the commands that would serve `variants` on `target`. Variants that vLLM cannot serve are ignored."""
-    served = [name for name in variants if name in (BASELINE, *CHECKPOINT_VARIANTS)]
+    served = [name for name in variants if name == BASELINE or is_checkpoint(name)]
     commands = list(list_combinations(recipe.serve.vllm, served, target))
     findings = []
     for finding in sort_by_severity(merge_faults(commands, run_vllm_parser(store, vllm, commands), vllm.version)):

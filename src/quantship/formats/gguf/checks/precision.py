@@ -24,7 +24,7 @@ _FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 _FALLBACK_BELOW_4_BITS = "Q4_0"
 _TYPE_IN_NAME = re.compile(r"(?<![A-Z0-9])(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}(?![A-Z0-9]))*|(?:NV|MX)FP4|B?F(?:16|32)$)")
 _TYPE_OF_SOMETHING_ELSE = re.compile(r"(?<![a-z])(from|via|emb|out|ffn|attn|tensor)", re.IGNORECASE)
-_STATED_BITS, _STATED_TOLERANCE = re.compile(r"-(?:tuned-.+|repaired)-(\d+\.\d\d)bpw$"), 0.01
+_STATED_BITS, _STATED_TOLERANCE = re.compile(r"-(?:tuned(?:-.+)?|repaired)-(\d+\.\d\d)bpw(?:-\w+)?$"), 0.01
 # Some source models come in these types, and llama-quantize may keep them whatever type is requested.
 _SOURCE_TYPES = ("MXFP4", "NVFP4", "F8_E4M3")
 # Limits on the ratio of actual to expected bits. The limit is looser below 4 bits, where publishers mix types freely.

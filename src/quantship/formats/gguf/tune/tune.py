@@ -5,12 +5,12 @@ If llama.cpp's stock quantization scores better than the tuned file, the stock f
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
 from quantship.api.formats import Built
-from quantship.api.tuning import Method, ScoredFile, Tuning
+from quantship.api.tuning import Method, ScoredFile, Tuning, UnlikeScores
 from quantship.core import progress
 from quantship.core.process import Job
 from quantship.core.step import Output, Step
@@ -21,7 +21,7 @@ from quantship.formats.gguf.tune.goal import Bits, Fit, Kld, Size, Stock, make_u
 from quantship.formats.gguf.tune.layout import LayoutSolver
 from quantship.formats.gguf.tune.sensitivity import Sensitivity, find_sensitivity
 from quantship.formats.gguf.tune.tuner import Tuner, make_file_name, write_layout
-from quantship.recipe.variants import TUNED, is_tuned
+from quantship.recipe.variants import TUNED, is_tuned_gguf
 from quantship.source.gguf_header import Gguf
 
 _RECORD = "tuning.json"
@@ -43,9 +43,11 @@ class _Attempt:
 
 def tune(tuner: Tuner, variant: str) -> Built:
     judged_by = {"evaluation text": tuner.corpus.evaluation.inputs, "reference": tuner.recipe.gate.reference}
-    goal = {"goal": variant, "projector's size": tuner.projector_bytes}
+    judged_by["text for the comparison"] = tuner.unlike_text.inputs
+    label = make_file_label(variant, tuner.recipe.variants or ())
+    goal = {"goal": variant, "projector's size": tuner.projector_bytes, "file name": label}
     step = Step("tune", tuner.bf16.model, variant, {**goal, **tuner.inputs, **judged_by})
-    output = tuner.store.run(step, lambda job: _TuningRun(tuner, job, variant).run())
+    output = tuner.store.run(step, lambda job: _TuningRun(tuner, job, variant).run(label))
     record = Tuning.model_validate_json(output.files[_RECORD].path.read_bytes())
     return Built(_read_artifact(output, tuner, variant), tuning=record)
 
@@ -54,12 +56,18 @@ def _read_artifact(output: Output, tuner: Tuner, variant: str) -> GgufArtifact:
     return replace(tuner.bf16, variant=variant, files=tuple(f for name, f in output.files.items() if name != _RECORD))
 
 
-def _make_file_label(variant: str) -> str:
-    """Return the variant's part of a file name.
+def make_file_label(variant: str, release: Collection[str], *, is_repaired: bool = False) -> str:
+    """Return the variant's part of a file name, for `make_file_name`.
 
-    A tuned name avoids spellings such as Q4_K_M, because other tools would take that as the file's type.
+    `llama-server -hf`, Ollama and the Hub look for a type's name in it. A tuned file ends in its stock type, unless
+    the release has that type too: then it spells the type differently, so that each tag finds one file.
     """
-    return re.sub(r"[^a-z0-9.]+", "-", variant.lower().replace("_", "")) if variant.startswith(TUNED) else variant
+    bits, stock = "repaired-{bits}" if is_repaired else "{bits}", variant.removeprefix(TUNED)
+    if stock == variant:
+        return f"{variant}-{bits}"
+    if isinstance(parse_goal(variant), Stock) and stock not in release:
+        return f"tuned-{bits}-{stock}"
+    return f"{re.sub(r'[^a-z0-9.]+', '-', variant.lower().replace('_', ''))}-{bits}"
 
 
 def _describe_method(tuner: Tuner, sensitivity: Sensitivity, layout: Layout) -> Method:
@@ -79,7 +87,7 @@ class _TuningRun:
         self.attempts: list[_Attempt] = []
         self._predict_stock = cache(tuner.predicted)
 
-    def run(self) -> dict[str, str]:
+    def run(self, label: str) -> dict[str, str]:
         goal, tuner = self.goal, self.tuner
         if isinstance(goal, Kld):
             best = self._search_smallest_under_kld(goal.limit)
@@ -104,11 +112,14 @@ class _TuningRun:
             tuned=ours,
             stock=theirs,
             stock_type=name,
+            unlike=UnlikeScores(
+                tuned_kld=tuner.measure_unlike_kld(best.file), stock_kld=tuner.measure_unlike_kld(stock)
+            ),
             method=_describe_method(tuner, self._solver.sensitivity, best.layout),
             search=tuple(each.figures for each in self.attempts) if isinstance(goal, Kld) else (),
         )
         (self.job.folder / _RECORD).write_text(record.model_dump_json(indent=2))
-        file, label = stock if ships_stock else best.file, _make_file_label(self.variant)
+        file = stock if ships_stock else best.file
         path = self.job.folder / make_file_name(tuner, label, self.choices.layout_of(read_gguf(file)))
         if ships_stock:
             progress.note(
@@ -183,7 +194,7 @@ class _TuningRun:
         return best
 
     def _build_and_score(self, layout: Layout) -> _Attempt:
-        rounding, label = self._solver.sensitivity.rounding, f"try-{len(self.attempts)}"
+        rounding, label = self._solver.sensitivity.rounding, f"try-{len(self.attempts)}-{{bits}}"
         file = write_layout(self.tuner, self.job, layout, self.variant, label, rounding)
         self.attempts.append(_Attempt(layout, file, self.tuner.scored(file)))
         return self.attempts[-1]
@@ -207,6 +218,7 @@ def _make_size_test(size: int) -> SizeTest:
 def repair_gguf(tuner: Tuner, rejected: GgufArtifact, more_bytes: int) -> Built:
     """Spend up to `more_bytes` on higher-precision types. No tensor gets fewer bits than it had."""
     variant, gguf = rejected.variant, read_gguf(rejected)
+    label = make_file_label(variant, tuner.recipe.variants or (), is_repaired=True)
 
     def run(job: Job) -> dict[str, str]:
         before, sensitivity = tuner.choices.layout_of(gguf), find_sensitivity(tuner)
@@ -216,12 +228,18 @@ def repair_gguf(tuner: Tuner, rejected: GgufArtifact, more_bytes: int) -> Built:
         }
         solver = LayoutSolver(job, replace(tuner.choices, options=options), sensitivity)
         layout = solver.best_within(data_bytes(gguf) + more_bytes)
-        label, mix = f"{_make_file_label(variant)}-repaired", "" if is_tuned(variant) else variant
+        mix = "" if is_tuned_gguf(variant) else variant
         file = write_layout(tuner, job, layout, variant, label, sensitivity.rounding, mix).files[0]
         (job.folder / _RECORD).write_text(_describe_method(tuner, sensitivity, layout).model_dump_json(indent=2))
         return {file.path.name: file.sha256}
 
-    inputs = {"rejected file": rejected.digest, "variant": variant, "allowance": more_bytes, **tuner.inputs}
+    inputs = {
+        "rejected file": rejected.digest,
+        "variant": variant,
+        "file name": label,
+        "allowance": more_bytes,
+        **tuner.inputs,
+    }
     output = tuner.store.run(Step("repair", rejected.model, variant, inputs), run)
     file = _read_artifact(output, tuner, variant)
     tensors = read_gguf(file).tensors.values()

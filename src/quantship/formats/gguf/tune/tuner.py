@@ -15,17 +15,19 @@ from quantship.core.machine import this_machine
 from quantship.core.process import Job
 from quantship.core.step import StoredFile
 from quantship.core.store import Store
-from quantship.corpus.text import Corpus, Text
+from quantship.corpus.text import Corpus, Text, make_unlike_text
 from quantship.formats.gguf.artifact import GgufArtifact, bits_per_weight, read_contents, read_gguf
 from quantship.formats.gguf.logits import compute_reference, measure_fidelity
 from quantship.formats.gguf.predict import predict_quant
 from quantship.formats.gguf.quantize import quantize, run_quantizer
 from quantship.formats.gguf.toolchain import LlamaCpp
 from quantship.formats.gguf.tune.choices import FLOATS, UNQUANTIZED, Layout, TypeChoices, bits_of, load_catalog
+from quantship.formats.tuning.sensitivity import Matrix
 from quantship.recipe.model import GgufSettings, Recipe
 from quantship.recipe.variants import BASELINE
+from quantship.source import safetensors_file
 from quantship.source.checkpoint import Checkpoint
-from quantship.source.gguf_header import Gguf, Tensor, read_parts
+from quantship.source.gguf_header import EMBEDDING, OUTPUT, Gguf, Tensor, layer_and_role, read_parts
 
 _TYPES, _REQUEST = "types.txt", "rounding.json"
 
@@ -63,13 +65,22 @@ class Tuner:
             "allow_code": self.recipe.source.allow_code,
             "engine": self.llama.engine_key,
             "Python packages": self.llama.packages_key,
-            "method": 1,
+            "method": 2,
         }
 
     @cached_property
     def choices(self) -> TypeChoices:
         quantized = self.predicted("Q8_0", GgufSettings())
         return TypeChoices.of(read_gguf(self.bf16), quantized, self.recipe.gguf.output_type)
+
+    def describe_matrix(self, tensor: Tensor) -> Matrix:
+        width, rows = tensor.shape[:2]
+        whole = safetensors_file.Tensor(tensor.path, tensor.offset, tensor.type_name, (tensor.weights // width, width))
+        parts = [whole.rows(first, first + rows) for first in range(0, whole.shape[0], rows)]
+        matrix = Matrix(tensor.name, layer_and_role(tensor.name)[0], parts)
+        if tensor.name != EMBEDDING:
+            return matrix
+        return replace(matrix, uses=("lookup",) if OUTPUT in self.choices.baseline.tensors else ("lookup", "product"))
 
     def predicted(self, name: str, settings: GgufSettings | None = None) -> Gguf:
         """Predict the header of a stock file, without writing it."""
@@ -86,6 +97,13 @@ class Tuner:
             file = quantize(self.store, self.llama, self.bf16, kind, None, self.recipe.gguf.output_type)
         return compute_reference(self.store, self.llama, file, text)
 
+    @cached_property
+    def unlike_text(self) -> Text:
+        return make_unlike_text(self.corpus.evaluation)
+
+    def measure_unlike_kld(self, file: GgufArtifact) -> float:
+        return measure_fidelity(self.store, self.llama, file, self.reference(self.unlike_text)).kld
+
     def scored(self, file: GgufArtifact) -> ScoredFile:
         """Measure the file's size and KL divergence. The gate later reuses the stored measurement."""
         fidelity = measure_fidelity(self.store, self.llama, file, self.reference(self.corpus.evaluation))
@@ -100,7 +118,7 @@ class Rounding:
     """The inputs of compensated (GPTQ) rounding. With no factors, llama-quantize's rounding is kept."""
 
     factors: Mapping[str, Path] = field(default_factory=dict)
-    """The file with each tensor's Hessian factors, by tensor name."""
+    """By tensor name: the file with its Hessian's factors, or with a sample of its experts' inputs."""
     most_processes: int = 1
 
     def takes(self, name: str, type_name: str) -> bool:
@@ -113,8 +131,9 @@ class Rounding:
 
 
 def make_file_name(tuner: Tuner, label: str, layout: Layout) -> str:
+    """`label` has `{bits}` where the name states the bits per weight."""
     bits = bits_per_weight(list(tuner.choices.gguf(layout).tensors.values()))
-    return f"{tuner.bf16.model}-{label}-{bits:.2f}bpw.gguf"
+    return f"{tuner.bf16.model}-{label.format(bits=f'{bits:.2f}bpw')}.gguf"
 
 
 def write_layout(
@@ -136,12 +155,6 @@ def write_layout(
     return replace(tuner.bf16, variant=variant, files=(StoredFile(path, path.stat().st_size, sha256_file(path)),))
 
 
-def describe_matrix(tensor: Tensor) -> dict[str, object]:
-    """Describe a tensor with the fields of Matrix in scripts/gguf_rows.py."""
-    place = {"name": tensor.name, "path": str(tensor.path), "offset": tensor.offset}
-    return {**place, "type": tensor.type_name, "rows": tensor.weights // tensor.shape[0], "width": tensor.shape[0]}
-
-
 def _choose_file_type(choices: TypeChoices, layout: Layout) -> str:
     """Choose the file type to declare in the header: the type of the layers' median weight, ordered by bits."""
     layers = [(kind, name) for name, kind in layout.items() if name.startswith("blk.") and kind in load_catalog().types]
@@ -156,7 +169,7 @@ def _apply_rounding(tuner: Tuner, job: Job, path: Path, tensors: list[Tensor], r
         {
             "type": tensor.type_name,
             "offset": tensor.offset,
-            "matrix": describe_matrix(tuner.choices.baseline.tensors[tensor.name]),
+            "matrix": tuner.describe_matrix(tuner.choices.baseline.tensors[tensor.name]).describe(),
             "factors": str(rounding.factors[tensor.name]),
         }
         for tensor in sorted(tensors, key=lambda tensor: -tensor.weights)

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -48,7 +49,7 @@ def _list_required_scales(headers: Headers, module: str) -> list[str]:
     names = ["weight_scale"]
     if headers.tensors[f"{module}.weight"].dtype == "U8":
         names.append("weight_scale_2")
-    if headers.declared.scheme != "W4A16":
+    if headers.declared.get_scheme(module) not in ("W4A16", None):
         names.append("input_scale")
     return names
 
@@ -76,11 +77,13 @@ def _is_positive(scale: Tensor) -> bool:
 
 
 def _check_scales(headers: Headers) -> Iterator[Fault]:
-    quantized, scheme = headers.quantized, headers.declared.scheme
+    quantized = headers.quantized
     if not quantized:
-        yield Fault("scales", "No layer is quantized, although the config declares a scheme", scheme)
+        yield Fault("scales", "No layer is quantized, although the config declares a scheme", headers.declared.scheme)
     for module, weight in quantized.items():
-        if (weight.dtype == "U8") != scheme.startswith("W4"):
+        if not (scheme := headers.declared.get_scheme(module)):
+            yield Fault("declaration", "Quantized layers that quantized_layers does not list", module)
+        elif (weight.dtype == "U8") != scheme.startswith("W4"):
             yield Fault("scales", f"Layers whose type does not match the declared scheme {scheme}", module)
         for name in _list_required_scales(headers, module):
             problem = _find_scale_problem(headers, module, name)
@@ -158,6 +161,8 @@ def check_declaration(headers: Headers) -> Iterator[Fault]:
         files = " and ".join(headers.declarations)
         yield Fault("exclude_list", "Files that disagree on the scheme, the KV cache or the exclude list", files)
     yield from _check_exclude_list(headers)
+    if headers.declared.layers:
+        yield from _check_listed_layers(headers)
 
 
 def _find_field_problems(file: str, declaration: Declaration) -> Iterator[str]:
@@ -166,15 +171,28 @@ def _find_field_problems(file: str, declaration: Declaration) -> Iterator[str]:
     groups = [get_section(config_groups, name) for name in config_groups]
     if file == CONFIG and not str(fields.get("quant_method")).lower().startswith("modelopt"):
         yield f"quant_method {fields['quant_method']}" if "quant_method" in fields else "no quant_method"
-    if declaration.scheme != "W4A16" and any(group.get("input_activations") is None for group in groups):
+    if "W4A16" not in declaration.scheme and any(group.get("input_activations") is None for group in groups):
         yield f"{declaration.scheme} without input_activations"
     if file == CONFIG and declaration.kv_cache and get_section(fields, "kv_cache_scheme").get("type") != "float":
         yield "a kv_cache_scheme that is not of the type float"
     if declaration.scheme.startswith("W4"):
         parts = (get_section(group, part) for group in groups for part in ("weights", "input_activations"))
-        sizes = (section.get("group_size") for section in (fields, *parts))
+        layers = get_section(fields, "quantized_layers")
+        sizes = (section.get("group_size") for section in (fields, *parts, *map(partial(get_section, layers), layers)))
         yield from (f"group_size {size}" for size in sizes if size not in (None, BLOCK_WEIGHTS))
-        yield from (f"no {key}" for key in _NVFP4_KEYS if file == QUANT_CONFIG and key not in fields)
+        if file == QUANT_CONFIG and not declaration.layers:
+            yield from (f"no {key}" for key in _NVFP4_KEYS if key not in fields)
+
+
+def _check_listed_layers(headers: Headers) -> Iterator[Fault]:
+    """vLLM looks each of its layers up in a mixed export's list, and gives all parts of that layer one scheme."""
+    declared, schemes = headers.declared, defaultdict[str, set[str | None]](set)
+    for module in headers.quantized:
+        schemes[experts_of(module) or get_fusion_group(module)].add(scheme := declared.get_scheme(module))
+        if scheme and declared.get_scheme(get_vllm_name(module, headers.text_config)) != scheme:
+            yield Fault("declaration", "Layers that quantized_layers does not list under vLLM's name for them", module)
+    for layer in (layer for layer, found in schemes.items() if len(found) > 1):
+        yield Fault("declaration", "Fused layers whose parts have different schemes", layer)
 
 
 def _check_exclude_list(headers: Headers) -> Iterator[Fault]:
@@ -189,11 +207,19 @@ def _check_exclude_list(headers: Headers) -> Iterator[Fault]:
         for module in modules:
             if module in quantized and (True in matches or entries.wildcards.fullmatch(module)):
                 yield Fault("exclude_list", "Layers that are quantized but on the exclude list", module)
-            elif module not in quantized and False in matches:
+            elif module not in quantized and False in matches and _is_taken_as_quantized(headers, module):
                 yield Fault("exclude_list", "Layers that are neither quantized nor on the exclude list", module)
     for layer, modules in layers.items():
         if len({module in quantized for module in modules}) > 1:
             yield Fault("exclude_list", "Fused layers that are quantized only in part", layer)
+
+
+def _is_taken_as_quantized(headers: Headers, module: str) -> bool:
+    """Whether vLLM expects a module that is not excluded to be quantized. Experts take their block's first scheme."""
+    layers = headers.declared.layers
+    if layers and (experts := experts_of(module)):
+        return any(name.startswith(experts.removesuffix("experts")) for name in layers)
+    return headers.declared.get_scheme(module) is not None
 
 
 class _ExcludeList:

@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 from modelopt.torch.export.quant_aware_conversion import QuantConversionUnsupportedError, build_reverse_name_mapper
 from modelopt.torch.quantization.nn import TensorQuantizer
 
+from quantship.formats.modelopt.scripts.compensation import Compensator, keeping_block_scales
 from quantship.formats.modelopt.scripts.layer_export import LayerExporter
 from quantship.formats.modelopt.scripts.layer_weights import LayerWeights, Request, refuse
 from quantship.formats.modelopt.scripts.routed_experts import ENOUGH_TOKENS, find_experts
@@ -27,6 +28,7 @@ from quantship.source.scripts.calibration import Float32Products, group_into_bat
 from quantship.source.scripts.layer_loop import Call, LayerLoop
 
 NVFP4_CONFIGS = {
+    "gptq": "NVFP4_DEFAULT_CFG",
     "max": "NVFP4_DEFAULT_CFG",
     "mse": "NVFP4_W4A4_WEIGHT_MSE_FP8_SWEEP_CFG",
     "four-over-six": "NVFP4_FOUR_OVER_SIX_CFG",
@@ -39,8 +41,8 @@ OTHER_LAYERS = "Choose a GGUF variant, or another modelopt.layers."
 ROUTED_EXPERTS = re.compile(r"^(?!.*(?:vision|visual|audio|mtp)).*\blayers\.(\d+)\.(?:.*\.)?experts$")
 
 
-def list_excluded_patterns(model: Any, units: set[str]) -> list[str]:
-    """List patterns for every module not in `units`. `units` has checkpoint names, which transformers may rename."""
+def match_modules(model: Any, layout: dict[str, str]) -> dict[str, str | None]:
+    """Return the scheme of each module with a matrix. `layout` has checkpoint names, which transformers may change."""
     try:
         stored_name = build_reverse_name_mapper(model) or str
     except QuantConversionUnsupportedError:  # ModelOpt then exports the names that transformers uses
@@ -49,12 +51,21 @@ def list_excluded_patterns(model: Any, units: set[str]) -> list[str]:
     modules = dict.fromkeys(re.sub(r"(?<=\.experts)\..*", "", owner) for owner in owners)
     prefix = f"{model.base_model_prefix}."
     leaves = [name for name in modules if name.endswith(".experts") or not any(model.get_submodule(name).children())]
-    wanted = {name for name in leaves if {stored_name(name), stored_name(name).removeprefix(prefix)} & units}
     # A block's name cannot always be mapped back, so experts also go by the number of their layer.
-    layers = {match[1] for unit in units if (match := ROUTED_EXPERTS.search(unit))}
-    wanted |= {name for name in leaves if (match := ROUTED_EXPERTS.search(name)) and match[1] in layers}
+    by_layer = {match[1]: scheme for unit, scheme in layout.items() if (match := ROUTED_EXPERTS.search(unit))}
+
+    def find_scheme(name: str) -> str | None:
+        scheme = layout.get(stored_name(name)) or layout.get(stored_name(name).removeprefix(prefix))
+        experts = ROUTED_EXPERTS.search(name)
+        return scheme or (by_layer.get(experts[1]) if experts else None)
+
+    return {name: find_scheme(name) for name in leaves}
+
+
+def list_excluded_patterns(schemes: dict[str, str | None]) -> list[str]:
+    wanted = {name for name, scheme in schemes.items() if scheme}
     patterns = set()
-    for name in set(leaves) - wanted:
+    for name in schemes.keys() - wanted:
         # ModelOpt walks the whole model for each pattern, so use one wildcard for all layers where possible.
         general = re.sub(r"\.\d+\.", ".*.", name)
         patterns.add(f"{name if fnmatch.filter(wanted, general) else general}.*")
@@ -69,11 +80,22 @@ def build_quantization_config(model: Any, request: Request) -> dict[str, Any]:
     if request["kv_cache"] == "fp8":
         # Insert after the entry that disables everything, and before those that exclude MTP and vision.
         entries[1:1] = copy.deepcopy(mtq.FP8_KV_CFG["quant_cfg"])
-    excluded = list_excluded_patterns(model, set(request["units"]))
+    excluded = list_excluded_patterns(match_modules(model, request["layout"]))
     if request["scheme"] == "W4A16":
         excluded.append("*input_quantizer")
     entries += [{"quantizer_name": pattern, "enable": False} for pattern in excluded]
     return config
+
+
+def set_schemes(model: Any, schemes: dict[str, str | None]) -> None:
+    """In a mixed export, change the quantizers of the modules that are not to be W4A4."""
+    changes = {
+        "W8A8": [entry for entry in mtq.FP8_DEFAULT_CFG["quant_cfg"] if "cfg" in entry],
+        "W4A16": [{"quantizer_name": "*input_quantizer", "enable": False}],
+    }
+    for name, scheme in schemes.items():
+        if scheme in changes and list_quantizers(module := model.get_submodule(name)):
+            mtq.set_quantizer_by_cfg(module, copy.deepcopy(changes[scheme]))
 
 
 def list_quantizers(module: Any) -> dict[str, Any]:
@@ -84,8 +106,9 @@ def list_quantizers(module: Any) -> dict[str, Any]:
 class Calibrator:
     """Calibrates one part of the model at a time, and records which experts the text reached."""
 
-    def __init__(self, model: Any, algorithm: Any) -> None:
-        self.algorithm = algorithm
+    def __init__(self, model: Any, algorithm: Any, request: Request) -> None:
+        self.algorithm, self.compensates = algorithm, request["method"] == "gptq"
+        self.searches_input_scales = request["preset"] == "tuned"
         self.names = {module: name for name, module in model.named_modules()}
         self.experts = self.forced_experts = 0
         self.unreached: list[str] = []
@@ -95,11 +118,14 @@ class Calibrator:
         if not list_quantizers(part):
             return
         experts = {name: each for name, each in find_experts(part).items() if each.input_quantizers}
+        compensator = Compensator(part, searches_input_scales=self.searches_input_scales) if self.compensates else None
 
         # Some methods run this twice.
         def run_text(_part: Any) -> None:
             with ExitStack() as cleanup:
                 self._pause_weight_statistics(part, cleanup)
+                if compensator:
+                    cleanup.enter_context(compensator.collecting())
                 for each in experts.values():
                     each.tokens.zero_()
                     cleanup.enter_context(each.counting())
@@ -109,6 +135,8 @@ class Calibrator:
                     each.force(each.list_below(ENOUGH_TOKENS))
 
         mtq.calibrate(part, self.algorithm, run_text if calls else None)
+        if compensator:
+            compensator.finish()
         for name, each in experts.items():
             self.experts += len(each.tokens)
             unreached = [f"{self.names[part]}.{name}.{index}" for index in each.list_below(1)]
@@ -138,7 +166,7 @@ def quantize_part(part: Any, calls: list[Call], calibrator: Calibrator, exporter
             call.run()
     for quantizer in list_quantizers(part).values():
         quantizer.enable_quant()
-    with allocating_weights():
+    with allocating_weights(), keeping_block_scales() if calibrator.compensates else nullcontext():
         exporter.write(part)
 
 
@@ -174,17 +202,17 @@ def run_fp4_kernel(device: Any) -> None:
 
 
 def require_fp4_kernels(method: str, device: Any) -> None:
-    """Refuse a method whose kernels cannot run here. `max` uses none."""
-    if method == "max":
+    """Refuse a method whose kernels cannot run here. `gptq` and `max` use none."""
+    if method in ("gptq", "max"):
         return
-    use_max = "set modelopt.method to max."
+    use_default = "remove modelopt.method from the recipe."
     if not torch.cuda.is_available():
         refuse(
             f"The method {method} needs a GPU, and torch {torch.__version__} finds none.",
-            f"Check the driver, and that pip's settings do not choose torch's CPU build; or {use_max}",
+            f"Check the driver, and that pip's settings do not choose torch's CPU build; or {use_default}",
         )
     if device.type == "cpu":
-        refuse(f"The method {method} needs a GPU with room for one layer.", f"Free some GPU memory, or {use_max}")
+        refuse(f"The method {method} needs a GPU with room for one layer.", f"Free some GPU memory, or {use_default}")
     # Below compute capability 8.9, ModelOpt compiles an extension with the ninja that lies beside this Python.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     try:
@@ -196,7 +224,7 @@ def require_fp4_kernels(method: str, device: Any) -> None:
         refuse(
             f"ModelOpt cannot compile the FP4 kernels of the method {method} for {torch.cuda.get_device_name()}.",
             "They need gcc and Python's headers, and on a GPU older than Ada also the CUDA toolkit's nvcc. "
-            f"Install those, or {use_max}",
+            f"Install those, or {use_default}",
         )
 
 
@@ -214,10 +242,12 @@ def main(checkpoint: Path, request: Request, export: Path) -> None:
     model, is_on_cpu = weights.model, weights.device.type == "cpu"
     require_fp4_kernels(request["method"], weights.device)
     chunks, origin = read_text(checkpoint, request)
-    config = build_quantization_config(model, request)
+    config, schemes = build_quantization_config(model, request), match_modules(model, request["layout"])
     try:
         mtq.quantize(model, config | {"algorithm": None})
-        calibrator, exporter = Calibrator(model, config["algorithm"]), LayerExporter(model, export)
+        if len(set(request["layout"].values())) > 1:
+            set_schemes(model, schemes)
+        calibrator, exporter = Calibrator(model, config["algorithm"], request), LayerExporter(model, export)
         if not exporter.declared.get("quant_algo"):
             refuse("ModelOpt found no layer that it can quantize.", OTHER_LAYERS)
         if request["kv_cache"] == "fp8" and not exporter.declared.get("kv_cache_quant_algo"):

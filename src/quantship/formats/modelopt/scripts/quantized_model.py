@@ -14,20 +14,12 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from quantship.formats.modelopt.scripts import small_floats
-from quantship.formats.modelopt.scripts.small_floats import E4M3_MAX, NVFP4_MAX, Tensor
+from quantship.formats.tuning.scripts import small_floats
+from quantship.formats.tuning.scripts.small_floats import E4M3_MAX, NVFP4_MAX, Tensor
+from quantship.formats.tuning.scripts.stored_matrices import Stored, read
 from quantship.source.scripts.layered_model import LayeredModel
 from quantship.source.scripts.source_model import NotEmulableError
 
-Stored = dict[str, Any]
-"""A tensor's path, offset, dtype, shape and column stride."""
-_DTYPES = {
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "U8": torch.uint8,
-}
 _ROWS_COMPARED = 8
 
 
@@ -64,19 +56,6 @@ class Place(NamedTuple):
         return (data[expert] if data.dim() == 3 else data)[row:]
 
 
-def read(stored: Stored, row: int | None = None) -> Tensor:
-    dtype, (rows, width) = _DTYPES[stored["dtype"]], stored["shape"]
-    row_bytes = width * dtype.itemsize
-    first, count = (0, rows) if row is None else (row, 1)
-    if (stride := stored["column_stride"]) > 1:
-        span = np.memmap(
-            stored["path"], np.uint8, "c", stored["offset"], ((width - 1) * stride + rows) * dtype.itemsize
-        )
-        return torch.from_numpy(span).view(dtype).as_strided((count, width), (1, stride), first).contiguous()
-    data = np.fromfile(stored["path"], np.uint8, count * row_bytes, offset=stored["offset"] + first * row_bytes)
-    return torch.from_numpy(data).view(dtype).reshape(count, width)
-
-
 class QuantizedModel:
     """Replaces each layer's weights as it is loaded. A pass over the source, if there is one first, finds them."""
 
@@ -90,7 +69,7 @@ class QuantizedModel:
         self._held: dict[int, list[Matrix]] = {}
         self._by_first_row: defaultdict[int, list[Matrix]] = defaultdict(list)
         for matrix in matrices:
-            self._by_first_row[_fingerprint(read(matrix.source, 0)[0])].append(matrix)
+            self._by_first_row[_fingerprint(read(matrix.source, 0, 1)[0])].append(matrix)
         _untie_output(layered.model, matrices)
         self._held[id(layered.model.get_input_embeddings().weight)] = []
         layered.edit_weights(self._locate)
@@ -238,7 +217,7 @@ def _match_rows(
 def _starts_with(rows: Tensor, stored: Stored) -> bool:
     count = stored["shape"][0]
     sample = np.linspace(0, count - 1, _ROWS_COMPARED, dtype=int).tolist()
-    return count <= len(rows) and all(_fingerprint(rows[at]) == _fingerprint(read(stored, at)[0]) for at in sample)
+    return count <= len(rows) and all(_fingerprint(rows[at]) == _fingerprint(read(stored, at, 1)[0]) for at in sample)
 
 
 def _fingerprint(row: Tensor) -> int:

@@ -1,7 +1,6 @@
 """Usage: round_tensors.py REQUEST. Rounds matrices with GPTQ, and overwrites those tensors in a quantized GGUF."""
 
 import json
-import math
 import multiprocessing
 import os
 import sys
@@ -15,10 +14,10 @@ from typing import Any
 
 import torch
 
-from quantship.formats.gguf.tune.scripts import block_formats, gguf_rows, gptq
+from quantship.formats.tuning.scripts import block_formats, gptq, hessians
+from quantship.formats.tuning.scripts.stored_matrices import Matrix, read
 
-# On a CPU, few rows at a time keep a group's candidates in cache. On a GPU, many rows mean fewer kernel launches.
-_CPU_ROWS, _SLAB_WEIGHTS = 512, 1 << 25
+_CPU_ROWS = 512
 
 
 def main(request: dict[str, Any]) -> None:
@@ -37,15 +36,15 @@ def main(request: dict[str, Any]) -> None:
 
 def round_tensor(path: Path, job: dict[str, Any]) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    kind, matrix = block_formats.FORMATS[job["type"]], gguf_rows.Matrix(**job["matrix"])
-    most = min(max(1, _SLAB_WEIGHTS // matrix.width), matrix.rows if device.type == "cuda" else _CPU_ROWS)
-    count = math.ceil(matrix.rows / math.ceil(matrix.rows / most))
+    kind, matrix = block_formats.FORMATS[job["type"]], Matrix(**job["matrix"])
     with torch.inference_mode(), path.open("r+b") as file:
-        factors = gptq.load_factors(Path(job["factors"]), device)
+        factorize = hessians.load_factors(Path(job["factors"]), matrix.shape, device)
         file.seek(job["offset"])
-        for first in range(0, matrix.rows, count):
-            rounded = gptq.round_rows(kind, matrix.read(first, count).to(device).float(), factors)
-            file.write(block_formats.pack(kind, rounded).tobytes())
+        for experts, slabs in hessians.split_rounding(matrix.shape, device, _CPU_ROWS):
+            factors = factorize(experts)
+            for slab in slabs:
+                rows = torch.stack([read(matrix.parts[each], slab.start, slab.stop - slab.start) for each in experts])
+                file.write(block_formats.pack(kind, gptq.round_rows(kind, rows.to(device).float(), factors)).tobytes())
 
 
 def _exit_with_parent(parent: int) -> None:

@@ -4,30 +4,32 @@ With gradients g whose covariance is the Fisher information, an error E in a mat
 the tokens to the KL divergence. That sum is factored into a Hessian over the columns, and a weight for each row.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+
+from quantship.formats.tuning.scripts import small_floats
+from quantship.formats.tuning.scripts.hessians import Hessian, choose_fastest_dtype, make_hessians
 
 Tensor = Any
 LOOKUP, PRODUCT = "lookup", "product"
 _SLAB_WEIGHTS = 1 << 25
 _MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
-_INPUT_BLOCKS, _INPUT_LEVELS = (32, 256), 127
+_INPUT_LEVELS, _INPUT_STRIDE = 127, 8
 
 
 class Curvature:
-    """Accumulates one matrix's Hessian. Experts see too few tokens for a full one, and get only the diagonal."""
+    """Accumulates one matrix's Hessian, or those of its experts. With a `block` of 0, it keeps only their diagonals."""
 
-    def __init__(self, shape: tuple[int, ...], block: int, device: Any, dtype: Any) -> None:
-        *experts, rows, width = shape
-        self.dtype = dtype
-        self.shares = torch.zeros(*experts or [1], rows, device=device)
-        self.diagonals = torch.zeros(len(self.shares), width, device=device)
-        self.input_costs = {size: torch.zeros((), device=device) for size in _INPUT_BLOCKS if not width % size}
-        """By block size, the cost of llama.cpp rounding the input to 8 bits. One outlier coarsens a whole block."""
-        widths = block_widths(width, block) if block and not experts else []
-        self.columns = [torch.zeros(each, each, device=device) for each in widths]
+    def __init__(self, shape: tuple[int, ...], block: int, roundings: Iterable[str], device: Any, dtype: Any) -> None:
+        shape = (1, *shape)[-3:]
+        self.shares = torch.zeros(shape[:2], device=device)
+        self.diagonals = torch.zeros(shape[::2], device=device)
+        self.input_costs = {name: torch.zeros((), device=device) for name in roundings}
+        """The cost of each way in which an engine may round the input."""
+        self.hessian = make_hessians(shape, block, device, dtype) if block else None
 
     def add_product(self, expert: int, inputs: Tensor, gradients: Tensor) -> None:
         squares, sizes = gradients.square(), inputs.square().sum(1)
@@ -40,10 +42,9 @@ class Curvature:
         self._add(expert, inputs * weights.sqrt()[:, None])
 
     def add_input_rounding(self, inputs: Tensor, their_gradients: Tensor) -> None:
-        peaks, squares = inputs.abs().reshape(-1, 32).amax(1), their_gradients.square().reshape(-1, 32).sum(1)
-        for size, cost in self.input_costs.items():
-            steps = peaks.reshape(-1, size // 32).amax(1) / _INPUT_LEVELS
-            cost += steps.square() @ squares.reshape(-1, size // 32).sum(1) / 12
+        inputs, squares = inputs.reshape(their_gradients.shape), their_gradients.square()
+        for name, cost in self.input_costs.items():
+            cost += _INPUT_ROUNDINGS[name](inputs, squares)
 
     def add_lookup(self, tokens: Tensor, gradients: Tensor) -> None:
         self.shares[0].index_add_(0, tokens, gradients.square().sum(1))
@@ -52,40 +53,52 @@ class Curvature:
     def join(self, other: "Curvature") -> None:
         for own, more in zip(self._sums(), other._sums(), strict=True):
             own += more
+        if isinstance(self.hessian, Hessian) and isinstance(other.hessian, Hessian):
+            self.hessian.join(other.hessian)
 
     def _sums(self) -> list[Tensor]:
-        return [self.shares, self.diagonals, *self.columns, *self.input_costs.values()]
+        return [self.shares, self.diagonals, *self.input_costs.values()]
 
     def _add(self, expert: int, vectors: Tensor) -> None:
         self.diagonals[expert] += vectors.square().sum(0)
-        parts = vectors.to(self.dtype).split([len(block) for block in self.columns], 1) if self.columns else ()
-        for block, part in zip(self.columns, parts, strict=True):
-            block += part.T @ part
+        if self.hessian:
+            self.hessian.add(vectors, expert)
 
 
-def block_widths(width: int, most: int) -> list[int]:
-    """Split `width` into near-equal blocks of at most `most` columns, each a multiple of 32."""
-    count, groups = -(-width // most), width // 32
-    return [32 * (groups // count + (index < groups % count)) for index in range(count)]
+def _cost_in_blocks(size: int, inputs: Tensor, costs: Tensor) -> Tensor:
+    """llama.cpp rounds an input to 8 bits in blocks, where one outlier coarsens a whole block."""
+    if inputs.shape[1] % size:
+        return 0
+    steps = inputs.abs().reshape(-1, size).amax(1) / _INPUT_LEVELS
+    return steps.square() @ costs.reshape(-1, size).sum(1) / 12
+
+
+def _cost_in_floats(rounding: Callable[[Tensor, float], Tensor], most: int, inputs: Tensor, costs: Tensor) -> Tensor:
+    """Round a sample of the tokens under a scale that holds the peak of all. The first token stands only for itself."""
+    sample, scale = inputs[::_INPUT_STRIDE].contiguous(), float(inputs.abs().amax()) / most or 1
+    by_token = ((rounding(sample, scale) - sample).square() * costs[::_INPUT_STRIDE]).sum(1)
+    return by_token[0] + by_token[1:].sum() * (len(inputs) - 1) / max(1, len(sample) - 1)
+
+
+_INPUT_ROUNDINGS = {
+    "Q8/32": partial(_cost_in_blocks, 32),
+    "Q8/256": partial(_cost_in_blocks, 256),
+    "NVFP4": partial(_cost_in_floats, small_floats.round_to_nvfp4, small_floats.NVFP4_MAX),
+    "FP8": partial(_cost_in_floats, small_floats.round_to_fp8, small_floats.E4M3_MAX),
+}
 
 
 class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Runs matrix products with memory-mapped weights, which are cast on the device one slab at a time.
+    """Runs matrix products with weights in main memory, which are cast on the device one slab at a time."""
 
-    `weights` are [rows, width], or [experts, rows, width].
-    """
-
-    def __init__(self, weights: Mapping[str, Tensor], block: int, cache_bytes: int, device: Any) -> None:
+    def __init__(self, block: int, roundings: Collection[str], cache_bytes: int, device: Any) -> None:
         super().__init__()
-        self.weights, self.block, self.cache_bytes, self.device = weights, block, cache_bytes, device
-        self.places = {
-            matrix.data_ptr(): (name, expert)
-            for name, weight in weights.items()
-            for expert, matrix in enumerate(weight if weight.ndim == 3 else [weight])
-        }
+        self.block, self.roundings, self.cache_bytes, self.device = block, roundings, cache_bytes, device
+        self.weights: Mapping[str, Tensor] = {}
+        self.places: dict[int, tuple[str, int]] = {}
         self.curvatures: dict[tuple[str, str], Curvature] = {}
         """Keyed by the weight's name and its use (LOOKUP or PRODUCT)."""
-        self._dtype = _fastest_dtype(device)
+        self._dtype = choose_fastest_dtype(device)
         self.is_in_the_layers = False
         self._cache: dict[tuple[int, int], Tensor] = {}
 
@@ -108,8 +121,14 @@ class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         """The compute dtype: float32 outside the layers, because 16 bits lose the differences between large logits."""
         return self._dtype if self.is_in_the_layers else torch.float32
 
-    def next_stage(self, is_a_layer: bool) -> None:
-        self.is_in_the_layers = is_a_layer
+    def use(self, weights: Mapping[str, Tensor], *, is_a_layer: bool) -> None:
+        """Measure these weights from now on. They are [rows, width], or [experts, rows, width]."""
+        self.weights, self.is_in_the_layers = weights, is_a_layer
+        self.places = {
+            matrix.data_ptr(): (name, expert)
+            for name, weight in weights.items()
+            for expert, matrix in enumerate(weight if weight.ndim == 3 else [weight])
+        }
         self._cache.clear()
 
     def curvature(self, weight: Tensor, use: str) -> tuple[Curvature, int] | None:
@@ -117,7 +136,8 @@ class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return None
         name, expert = place
         if (name, use) not in self.curvatures:
-            self.curvatures[name, use] = Curvature(self.weights[name].shape, self.block, self.device, self.dtype)
+            shape = tuple(self.weights[name].shape)
+            self.curvatures[name, use] = Curvature(shape, self.block, self.roundings, self.device, self.dtype)
         return self.curvatures[name, use], expert
 
     def slabs(self, weight: Tensor) -> Iterator[Tensor]:
@@ -158,13 +178,6 @@ class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return vectors.clone()  # a model may scale it in place
 
 
-def _fastest_dtype(device: Any) -> Any:
-    """Use bfloat16 only with hardware support; emulated, it is many times slower."""
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
-
-
 class _Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, products: Products) -> Tensor:
@@ -182,7 +195,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         for slab in context.products.slabs(context.weight):
             result += gradients[:, first : first + len(slab)].to(slab.dtype) @ slab
             first += len(slab)
-        if found := context.products.curvature(context.weight, PRODUCT):
+        if len(gradients) and (found := context.products.curvature(context.weight, PRODUCT)):
             found[0].add_product(found[1], inputs.reshape(result.shape), gradients)
             found[0].add_input_rounding(inputs, result)
         return result.reshape(inputs.shape), None, None

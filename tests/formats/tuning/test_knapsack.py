@@ -1,12 +1,14 @@
 import itertools
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from quantship.core.units import GIB
-from quantship.formats.gguf.tune.layout import solve
-from quantship.formats.gguf.tune.sensitivity import plan_memory
+from quantship.formats.tuning.knapsack import solve
+from quantship.formats.tuning.sensitivity import Matrix, plan_memory
+from quantship.source.safetensors_file import Tensor
 
 OPTIONS = st.tuples(st.integers(0, 1000), st.integers(1, 100), st.integers(1, 100))
 
@@ -40,20 +42,28 @@ def test_a_limit_is_never_exceeded_by_even_one_byte():
     assert totals(groups, solve(groups, [2 * 10**10]))[0] == pytest.approx(1)
 
 
-def dense(width, inner, layers):
-    layer = dict.fromkeys("qkvo", (width, width)) | {
-        "up": (width, inner),
-        "gate": (width, inner),
-        "down": (inner, width),
-    }
-    return {"token_embd.weight": (width, 128256)} | {
-        f"blk.{index}.{name}.weight": shape for index in range(layers) for name, shape in layer.items()
-    }
+def make_model(width, inner, layers, experts=1):
+    def make(name, layer, rows, columns, count=1):
+        return Matrix(name, layer, [Tensor(Path(), 0, "BF16", (rows, columns))] * count)
+
+    mlp = {"up": (inner, width, experts), "gate": (inner, width, experts), "down": (width, inner, experts)}
+    shapes = (dict.fromkeys("qkvo", (width, width)) | mlp).items()
+    inside = [make(f"{index}.{name}", index, *shape) for index in range(layers) for name, shape in shapes]
+    return [make("embedding", None, 128256, width), *inside]
+
+
+def test_a_mixture_of_experts_needs_memory_for_one_layer_and_by_default_gets_it():
+    qwen_30b, qwen_235b = make_model(2048, 768, 48, 128), make_model(4096, 1536, 94, 128)
+    assert plan_memory(qwen_30b, 512, None) == plan_memory(qwen_30b[:8], 512, 8 * GIB)
+    assert plan_memory(qwen_30b, 512, None).needs_bytes < 8 * GIB < plan_memory(qwen_235b, 512, 8 * GIB).needs_bytes
+    large = plan_memory(qwen_235b, 512, None)
+    assert (large.block, large.needs_bytes < 20 * GIB) == (1024, True)
 
 
 def test_hessian_blocks_shrink_with_layer_width_and_ignore_the_layer_count():
     small, large, deep = (
-        plan_memory(dense(*sizes), 512, 6 * GIB) for sizes in ((2048, 8192, 24), (16384, 53248, 2), (16384, 53248, 126))
+        plan_memory(make_model(*sizes), 512, 6 * GIB)
+        for sizes in ((2048, 8192, 24), (16384, 53248, 2), (16384, 53248, 126))
     )
     assert (small.block, large.block < small.block, deep) == (4096, True, large)
     assert max(cut.needs_bytes + cut.cache_bytes for cut in (small, large)) <= 6 * GIB

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import torch
 
-from quantship.formats.gguf.tune.scripts import block_formats, gptq
+from quantship.formats.tuning.scripts import block_formats, gptq
 
 WIDTH, TOKENS = 512, 8192
 torch.manual_seed(0)
@@ -17,11 +17,9 @@ hessian = seen.T @ seen
 hessians = {"whole": [hessian], "blocks": [hessian[:288, :288], hessian[288:, 288:]], "none": [hessian.diag().diag()]}
 results = {"weights": weights.numpy(), "inputs": unseen.numpy()}
 for name, blocks in hessians.items():
-    factors = [gptq.factorize(block, TOKENS) for block in blocks]
+    factors = [gptq.factorize(block[None], TOKENS) for block in blocks]
     for kind in block_formats.FORMATS.values():
-        rounded = gptq.round_rows(kind, weights.clone(), factors)
-        levels = rounded.levels.reshape(len(rounded.scales), -1, len(weights))
-        scales, offsets = rounded.scales * rounded.scale_units, rounded.offsets * rounded.offset_units
-        results[f"{kind.name} {name}"] = (levels * scales[:, None] - offsets[:, None]).reshape(WIDTH, -1).T.numpy()
+        rounded = gptq.round_rows(kind, weights[None], factors)
+        results[f"{kind.name} {name}"] = rounded.decode().numpy()
         results[f"{kind.name} {name} packed"] = block_formats.pack(kind, rounded)
 np.savez(sys.argv[1], **results)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from quantship.formats.gguf.tune.scripts.gptq import save_tensors
+from quantship.formats.tuning.scripts.hessians import save_tensors
 from quantship.source.scripts import source_model
 
 Tensor = Any
@@ -38,29 +38,35 @@ class _FirstLayerReached(Exception):
 
 
 class LayerwiseBackprop:
-    def __init__(self, model: Any, layers: list[Any], chunks: Tensor, scratch: Path) -> None:
-        """`chunks` are [count, tokens], on the device."""
-        self.model, self.layers, self.chunks, self.scratch = model, layers, chunks, scratch
+    def __init__(
+        self, model: Any, layers: list[Any], chunks: Tensor, scratch: Path, enter: Callable[[Any], None]
+    ) -> None:
+        """`chunks` are [count, tokens], on the device. `enter` is called with each layer before that runs, and with
+        None before the head and the embedding."""
+        self.model, self.layers, self.chunks, self.scratch, self.enter = model, layers, chunks, scratch, enter
         self.calls: list[_Call] = []
 
-    def run(self, next_stage: Callable[[bool], None]) -> None:
-        """Run forwards and backwards. `next_stage(is_a_layer)` precedes each layer, the head and the embedding."""
-        numbers = range(len(self.chunks))
+    def record(self) -> None:
+        """Run the model on two chunks, to learn its layers' arguments and an output to check `run` against."""
         with torch.no_grad():
-            next_stage(True)
-            expected = self._record_calls(self.chunks[-1])[0]
-            vocabulary, depths = self._record_calls(self.chunks[0])[1], len(self.calls)
+            self._expected = self._record_calls(self.chunks[-1])[0]
+            self._vocabulary = self._record_calls(self.chunks[0])[1]
+
+    def run(self) -> None:
+        """Run all chunks forwards and backwards."""
+        numbers, vocabulary, depths = range(len(self.chunks)), self._vocabulary, len(self.calls)
+        with torch.no_grad():
             for number in numbers:
                 self._save(0, number, self._embedded(self.chunks[number]))
             unrounded = self._embedded(self.chunks[-1])  # the copies on disk are rounded to bfloat16
             for depth, call in enumerate(self.calls):
                 print(f"[{depth}/{4 * depths}]")
-                next_stage(True)
+                self.enter(call.layer)
                 unrounded = call(unrounded)
                 for number in numbers:
                     self._save(depth + 1, number, call(self._load(depth, number)))
-            _require_same_output(unrounded, expected)
-        next_stage(False)
+            _require_same_output(unrounded, self._expected)
+        self.enter(None)
         # From here on, each stored activation is overwritten by its gradient.
         positions = min(self.chunks.shape[1], max(1, _LOGITS_AT_ONCE // vocabulary))
         signs = torch.randint(2, (positions, vocabulary), generator=torch.Generator().manual_seed(0)).mul_(2).sub_(1)
@@ -70,13 +76,13 @@ class LayerwiseBackprop:
             self._save(depths, number, torch.cat([self._probe(piece, signs) for piece in pieces], 1))
         for depth, call in reversed(list(enumerate(self.calls))):
             print(f"[{4 * depths - 3 * depth - 3}/{4 * depths}]")
-            next_stage(True)
+            self.enter(call.layer)
             for number in numbers:
                 hidden = self._load(depth, number).requires_grad_()
                 call(hidden.clone()).backward(self._load(depth + 1, number))
                 self._save(depth, number, hidden.grad)
                 self._path(depth + 1, number).unlink()
-        next_stage(False)
+        self.enter(None)
         for number in numbers:
             self._embedded(self.chunks[number]).backward(self._load(0, number))
 
@@ -94,6 +100,8 @@ class LayerwiseBackprop:
             last[:] = [(result if results is None else result[0]).clone()]
 
         hooks = [layer.register_forward_hook(note, with_kwargs=True) for layer in self.layers]
+        hooks += [layer.register_forward_pre_hook(lambda layer, _: self.enter(layer)) for layer in self.layers]
+        self.enter(None)
         vocabulary = self._logits(tokens).shape[-1]
         for hook in hooks:
             hook.remove()

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from quantship.formats.tuning.scripts.gptq import Rounded, reciprocal
+
 Tensor = Any
 SUPER_BLOCK = 256
 NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -29,6 +31,7 @@ class Format:
     has_offset: bool = False
     scale_range: tuple[int, int] | None = None
     """For K-quants: the integer range of a group's scale and offset, in units that the super-block stores."""
+    has_fine_scales: bool = True
 
     @property
     def block(self) -> int:
@@ -39,7 +42,6 @@ class Format:
         return self.name.startswith("IQ4")
 
     def to_nearest_level(self, values: Tensor) -> None:
-        """Round `values` to the nearest level, in place."""
         values.clamp_(self.lowest, self.highest)
         if self.is_non_linear:
             torch.take(_nearest_by_halves(values.device), values.sub_(self.lowest).mul_(2).long(), out=values)
@@ -47,7 +49,6 @@ class Format:
             values.round_()
 
     def units(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each group's scale unit and offset unit. `weights` is [columns, rows]."""
         groups = weights.reshape(-1, self.block // self.group, self.group, weights.shape[-1])
         if not self.scale_range:
             return (torch.ones_like(groups[:, 0, 0]),) * 2
@@ -57,7 +58,6 @@ class Format:
         return scale.repeat_interleave(groups.shape[1], 0), offset.repeat_interleave(groups.shape[1], 0)
 
     def candidates(self, weights: Tensor, scale_unit: Tensor, offset_unit: Tensor) -> tuple[Tensor, Tensor]:
-        """Return candidate scales and offsets for one group, as stored, each of shape [candidates, rows]."""
         low, high = weights.amin(0), weights.amax(0)
         reaches, phases = _candidate_grids(self, weights.device)
         if not self.has_offset:
@@ -90,23 +90,8 @@ FORMATS = {
 }
 
 
-@dataclass(frozen=True)
-class Rounded:
-    levels: Tensor
-    """Of shape [columns, rows]. The other fields are [groups, rows]."""
-    scales: Tensor
-    offsets: Tensor
-    scale_units: Tensor
-    offset_units: Tensor
-
-
 def as_half(values: Tensor) -> Tensor:
     return values.clamp(-_LARGEST_HALF, _LARGEST_HALF).half().float()
-
-
-def reciprocal(values: Tensor) -> Tensor:
-    """Return 1 / values, with 0 where a value is 0."""
-    return values.reciprocal().nan_to_num_(posinf=0, neginf=0)
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Scripts and modules that run in a toolchain with torch."""
