@@ -78,7 +78,9 @@ def main(options, folder):
         return float(re.search(r"Mean +KLD: +([\d.]+)", output)[1])
 
     ratios = []
-    print("| Type | MB, stock | MB, tuned | WikiText | Python's reference | Canary | Decode | Seconds | Peak, GiB |")
+    print(
+        "| Type | MB, stock | MB, tuned | WikiText | Python's reference | Card (evaluation text) | Decode | Seconds | Peak, GiB |"
+    )
     for name in options.types:
         began, (tuned, peak) = time.monotonic(), tune_and_watch(tuner, f"tuned:{name}")
         seconds, stock, record = time.monotonic() - began, tuner.stock(name), tuned.tuning
@@ -88,7 +90,7 @@ def main(options, folder):
             name,
             *(f"{file.size_bytes / 1e6:.2f}" for file in (stock, tuned.artifact)),
             *(f"{ours:.4f} / {theirs:.4f} = {ours / theirs:.2f}" for ours, theirs in pairs),
-            f"{record.tuned.kld / record.stock.kld:.2f}",
+            f"{record.unlike.tuned_kld / record.unlike.stock_kld:.2f} ({record.tuned.kld / record.stock.kld:.2f})",
             f"{decode_ratio(llama, tuned.artifact, stock):.2f}",
             f"{seconds:.0f}",
             f"{peak / 2**30:.2f}",

@@ -60,6 +60,8 @@ def test_the_card_has_both_figures_and_the_layout_is_published(default_release, 
         assert [name for name in hub.files(repo) if name.startswith("layouts/") or name.endswith("bpw.gguf")] == []
     (row,) = (line for line in files["README.md"].decode().splitlines() if line.endswith("| tuned |"))
     assert all(f"{kld_of(tuned, name):.4f}" in row for name in (TUNED, "Q3_K_M"))
+    unlike = tuned.variants[TUNED]["tuning"]["unlike"]
+    assert f"| {unlike['tuned_kld'] / unlike['stock_kld']:.2f} |" in row
     tensors = read_header(Path(tuned.variants[TUNED]["path"])).tensors
     lines = [f"^{tensor.name}$={tensor.type_name.lower()}" for tensor in tensors if len(tensor.shape) > 1]
     assert files["layouts/tuned-Q3_K_M.txt"].decode().splitlines() == lines

@@ -29,7 +29,7 @@ _CHUNK_TOKENS = 512
 _MAX_CHARACTERS_PER_TOKEN = 16
 # Render extra text, since llama.cpp and transformers may count slightly different numbers of tokens.
 _TOKEN_MARGIN = 1.05
-_UNLIKE_TOKENS = 4096  # no tokenizer makes fewer of the text
+_UNLIKE_TOKENS = 4096  # about its length
 _EXTENDED = "extended calibration"
 
 

@@ -132,7 +132,9 @@ def compare_with_stock(manifest: Manifest) -> Iterator[StockComparison]:
             shipped = "none"
         elif entry.repairs:
             shipped = "a repair"
-        ratio = f"{tuning.tuned.kld / tuning.stock.kld:.2f}" if tuning.stock.kld else ""
+        ratio = "not measured"
+        if (unlike := tuning.unlike) and unlike.stock_kld:
+            ratio = f"{unlike.tuned_kld / unlike.stock_kld:.2f}"
         mark = "" if is_comparable(manifest, entry) else OTHER_SCALE
         tuned, stock = _describe_file(tuning.tuned, mark), _describe_file(tuning.stock, mark)
         yield StockComparison(entry.name, tuned, f"{tuning.stock_type}: {stock}", ratio, shipped)

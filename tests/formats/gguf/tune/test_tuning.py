@@ -1,6 +1,7 @@
 """Tuning and repair, on tiny random checkpoints."""
 
 import math
+import re
 
 import pytest
 
@@ -80,6 +81,8 @@ def test_the_stock_file_ships_if_it_scores_better(tuner_of, monkeypatch):
     tuner = tuner_of("laguna")
     tuned = tune(tuner, "tuned:Q8_0")
     assert (tuned.tuning.shipped, tuned.tuning.stock.kld < tuned.tuning.tuned.kld) == ("stock", True)
+    assert tuned.tuning.stock.kld != tuned.tuning.unlike.stock_kld < tuned.tuning.unlike.tuned_kld
+    assert re.fullmatch(r"tiny-laguna-tuned-\d+\.\d\dbpw-Q8_0\.gguf", tuned.artifact.path.name)
     assert tuned.artifact.path.read_bytes() == tuner.stock("Q8_0").path.read_bytes()
 
 
