@@ -78,9 +78,7 @@ def main(options, folder):
         return float(re.search(r"Mean +KLD: +([\d.]+)", output)[1])
 
     ratios = []
-    print(
-        "| Type | MB, stock | MB, tuned | WikiText | Python's reference | Card (evaluation text) | Decode | Seconds | Peak, GiB |"
-    )
+    print("| Type | MB, stock | MB, tuned | WikiText | Python | Card (gate) | Decode | Seconds | Peak, GiB |")
     for name in options.types:
         began, (tuned, peak) = time.monotonic(), tune_and_watch(tuner, f"tuned:{name}")
         seconds, stock, record = time.monotonic() - began, tuner.stock(name), tuned.tuning
