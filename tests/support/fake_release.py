@@ -29,6 +29,7 @@ GGUF, NVFP4 = "acme/m-GGUF", "acme/m-NVFP4"
 CARD = b"---\nlicense: apache-2.0\nlanguage: [en, no]\nmodel-index: [{name: m}]\n---\n# m\n"
 LOOP = "And then the robot said hello to the other robot. " * 12
 _BITS = {"BF16": 16, "Q8_0": 8, "Q5_K_M": 5, "NVFP4": 4.5, "Q4_K_M": 4, "Q3_K_M": 3, "Q2_K": 2}
+_BITS["tuned:Q4_K_M"] = 4
 
 
 def run_cli(*arguments):
@@ -99,7 +100,8 @@ class ReleaseFactory:
         size = round(_BITS[name] * (self.bytes_per_bit if name != "BF16" else ReleaseFactory.bytes_per_bit))
         data = header + f"{name} {seed if name != 'BF16' else 0}".encode().ljust(size)
         suffixes = [f"-{n + 1:05d}-of-{parts:05d}" for n in range(parts)] if parts > 1 and name != "BF16" else [""]
-        files = (self._stored(f"{model}-{name}{suffix}.gguf", data + suffix.encode()) for suffix in suffixes)
+        label = name.replace("tuned:", "tuned-4.85bpw-")
+        files = (self._stored(f"{model}-{label}{suffix}.gguf", data + suffix.encode()) for suffix in suffixes)
         return GgufArtifact(model, name, tuple(files))
 
     def _export(self, model, seed):

@@ -54,10 +54,11 @@ def make_model(width, inner, layers, experts=1):
 
 def test_a_mixture_of_experts_needs_memory_for_one_layer_and_by_default_gets_it():
     qwen_30b, qwen_235b = make_model(2048, 768, 48, 128), make_model(4096, 1536, 94, 128)
-    assert plan_memory(qwen_30b, 512, None) == plan_memory(qwen_30b[:8], 512, 8 * GIB)
+    assert plan_memory(qwen_30b, 512, None) == plan_memory(qwen_30b[:8], 512, None)
     assert plan_memory(qwen_30b, 512, None).needs_bytes < 8 * GIB < plan_memory(qwen_235b, 512, 8 * GIB).needs_bytes
     large = plan_memory(qwen_235b, 512, None)
     assert (large.block, large.needs_bytes < 20 * GIB) == (1024, True)
+    assert large.cache_bytes == 4 * sum(matrix.weights for matrix in qwen_235b if matrix.layer == 0)
 
 
 def test_hessian_blocks_shrink_with_layer_width_and_ignore_the_layer_count():

@@ -203,6 +203,16 @@ def test_a_split_file_has_a_folder_and_replaces_the_whole_one(release_factory, h
     assert "m-Q8_0.gguf is not in the manifest" in result.stderr
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_releases_cannot_give_one_tag_two_files(release_factory, hub, order):
+    first, second = ["Q4_K_M", "tuned:Q4_K_M"][::order]
+    publish(release_factory.release(first))
+    before, release = weights(hub), release_factory.release(second)
+    result = publish(release)
+    assert (result.status, weights(hub)) == (2, before)
+    assert "the tag :Q4_K_M can find only one" in " ".join(result.stderr.split())
+
+
 def test_stale_shards_and_their_index_are_deleted(release_factory, hub):
     hub.push(NVFP4, {"model-00001-of-00002.safetensors": b"old", "model.safetensors.index.json": b"{}"})
     hub.private.add(NVFP4)

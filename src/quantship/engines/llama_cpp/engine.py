@@ -40,6 +40,7 @@ from quantship.memory.usage import MemoryModel
 from quantship.recipe.model import Recipe
 from quantship.recipe.profile import Profile
 from quantship.recipe.serve import EngineServing
+from quantship.recipe.variants import label_checkpoint
 from quantship.serving.retrieval import EMBEDDINGS, RERANK
 from quantship.serving.server import Needs, Server, Traits
 from quantship.source.checkpoint import Checkpoint
@@ -243,7 +244,7 @@ def _make_example_request(model: Retrieval) -> str:
 
 def _list_repack_commands(entry: VariantEntry, manifest: Manifest, run: RunEntry | None) -> list[Command]:
     """List the commands that convert a quantized checkpoint to a GGUF, and serve that."""
-    folder, file, lines = ".", f"{manifest.source.name}-{entry.name}.gguf", []
+    folder, file, lines = ".", f"{manifest.source.name}-{label_checkpoint(entry.name)}.gguf", []
     if repo := manifest.repo:
         folder = repo.partition("/")[2]
         lines.append(format_command(["hf", "download", repo, "--local-dir", folder]))

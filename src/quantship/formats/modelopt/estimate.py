@@ -27,7 +27,7 @@ from quantship.formats.tensor_names import is_embedding, is_output, is_tower
 from quantship.formats.tuning.sensitivity import PASSES
 from quantship.memory.layout import Layout, layout_from_config
 from quantship.recipe.model import ModelOptSettings, Recipe
-from quantship.recipe.variants import BASELINE, CHECKPOINT_VARIANTS, FP8, FP8_GGUF, NVFP4, is_checkpoint, is_tuned_nvfp4
+from quantship.recipe.variants import BASELINE, CHECKPOINT_VARIANTS, FP8, FP8_GGUF, NVFP4, is_tuned_nvfp4
 from quantship.source.quantized import dequantize_entries, detect_scheme
 from quantship.source.safetensors_file import BLOCK_WEIGHTS, NVFP4_BITS
 from quantship.source.source import Source
@@ -78,7 +78,7 @@ def _estimate_tuned_size(variant: str, source: Source, shapes: Shapes, recipe: R
 
 
 def estimate_cost(file: str, forecast: Forecast) -> Cost:
-    if not is_checkpoint(file):
+    if file.endswith("_GGUF"):
         control, split_bytes = estimate_control_cost(file, forecast), estimate_split_bytes(file, forecast)
         seconds_by_stage = {"convert": estimate_conversion_seconds(forecast), **control.seconds}
         # The converter writes NVFP4 to a temporary file first.

@@ -18,6 +18,7 @@ from quantship.corpus.text import Text
 from quantship.recipe.model import Recipe
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.safetensors_file import Tensor
+from quantship.source.source import is_moe
 from quantship.source.transformers_run import CannotRunError, RefusedError, run_in_transformers
 
 WIDEST_BLOCK = 4096  # a wider Hessian block needs more text than calibration has
@@ -96,12 +97,13 @@ def plan_memory(matrices: Sequence[Matrix], tokens: int, cap: int | None) -> Mem
         largest_layer = max((layer_bytes(layer, block) for layer in layers.values()), default=0)
         return _FIXED_BYTES + scratch_bytes(block) + 8 * count_values(ends, block) + largest_layer
 
-    cap = cap or max(_USUAL_CAP, needs(_LEAST_USUAL_BLOCK))
-    block = next((block for block in _BLOCKS if needs(block) <= cap), _BLOCKS[-1])
-    widened = 4 * max(sum(matrix.weights for matrix in layer) for layer in (ends, *layers.values()))
-    cache = max(0, min(widened, cap - needs(block)))
+    limit = cap or max(_USUAL_CAP, needs(_LEAST_USUAL_BLOCK))
+    block = next((block for block in _BLOCKS if needs(block) <= limit), _BLOCKS[-1])
+    cache = 4 * max(sum(matrix.weights for matrix in layer) for layer in (ends, *layers.values()))
+    if cap:
+        cache = max(0, min(cache, cap - needs(block)))
     rounder = _ROUNDER_BYTES + 6 * count_hessian_values([widest], block) + scratch_bytes(block) * has_experts
-    return MemoryPlan(block, cache, needs(block), max(1, cap // rounder))
+    return MemoryPlan(block, cache, needs(block), max(1, limit // rounder))
 
 
 def count_hessian_values(widths: Iterable[int], block: int) -> int:
@@ -136,6 +138,7 @@ def estimate_damage(
     inputs: Mapping[str, object],
 ) -> Estimate:
     """Raise RefusedError if this model cannot be estimated. `matrices` are in the model's order; `inputs` key them."""
+    _require_usable_experts(checkpoint, matrices)
     plan = _plan_memory_or_refuse(matrices, text, recipe.tuning.memory)
     block = plan.block if recipe.tuning.rounding else 0
     least = _LEAST_SHARE_ESTIMATED * sum(matrix.weights for matrix in matrices)
@@ -196,6 +199,14 @@ def _find_high_rates(known: Iterable[Matrix], found: Mapping[str, Mapping[str, f
 
 def _has_experts(matrices: Iterable[Matrix]) -> bool:
     return any(len(matrix.parts) > 1 for matrix in matrices)
+
+
+def _require_usable_experts(checkpoint: Checkpoint, matrices: Sequence[Matrix]) -> None:
+    """Refuse before the model is loaded: experts that match no matrix would be held in float32."""
+    if is_moe(checkpoint.source.text_config) and not _has_experts(matrices):
+        raise RefusedError("The model's experts are already quantized, or are excluded from quantization.")
+    if any(part.column_stride > 1 for matrix in matrices for part in matrix.parts):
+        raise RefusedError("The model stores its experts transposed.")
 
 
 def _plan_memory_or_refuse(matrices: Sequence[Matrix], text: Text, cap: int | None) -> MemoryPlan:

@@ -39,7 +39,9 @@ def make_card_metadata(manifest: Manifest) -> dict[str, Any]:
     own = format_of_kind(kind).make_card_metadata(manifest)
     if manifest.retrieval and manifest.source_card.pipeline_tag in (None, "text-generation"):
         common["pipeline_tag"] = "feature-extraction" if manifest.retrieval.task == "embedding" else "text-ranking"
-    metadata = common | own | {"tags": [kind.lower(), *own.get("tags", ()), "quantized", "quantship"]}
+    metadata = (
+        common | own | {"tags": [kind.lower().partition("-tuned")[0], *own.get("tags", ()), "quantized", "quantship"]}
+    )
     if index := make_model_index(manifest, f"{manifest.source.name}-{kind}"):
         metadata["model-index"] = index
     return metadata

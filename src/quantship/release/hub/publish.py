@@ -29,6 +29,7 @@ from quantship.manifest.repo_kinds import format_of_kind, kind_of
 from quantship.manifest.runs import list_engines_loading
 from quantship.manifest.waivers import may_publish
 from quantship.recipe.model import PublishSettings
+from quantship.recipe.variants import remove_tuning
 from quantship.registry import format_of
 from quantship.release.card.card import render_engine_files
 from quantship.release.card.metadata import find_tuned_from, read_publish_settings
@@ -118,6 +119,17 @@ def publish(
                 upload.send_large_files()
             for upload in repo_uploads:
                 yield upload.commit_release() if upload.release.released else upload.hold_back()
+
+
+def _require_one_file_per_tag(repo: str, merged: Manifest) -> None:
+    """A tuned file is named after its stock type unless its own release has that type. An earlier release may too."""
+    paths = {entry.name: entry.path or "" for entry in merged.released}
+    for name, path in paths.items():
+        if (stock := remove_tuning(name)) != name and stock in paths and f"bpw-{stock}" in path:
+            raise InputError(
+                f"{repo} would hold both {path} and {paths[stock]}, and the tag :{stock} can find only one.",
+                f"Remove the older one with `quantship withdraw`, or release {stock} and {name} together.",
+            )
 
 
 @dataclass
@@ -335,6 +347,7 @@ class RepoUpload:
                 f"{self.repo} holds {', '.join(barred)}, which must stay private.",
                 "Remove those variants with `quantship withdraw` first.",
             )
+        _require_one_file_per_tag(self.repo, merged)
         offloaded = {file: record for file, record in self._find_offloaded().items() if file in merged.files}
         self._require_on_hub(remote, offloaded)
         merged = assign_tag(remote, merged)

@@ -42,6 +42,7 @@ class _Stack:
     """Whether `hessians` is that of an earlier matrix, as for q, k and v."""
     input_quantizers: set[Any] = field(default_factory=set)
     inputs: list[Tensor] = field(default_factory=list)
+    input_rows: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,7 +115,8 @@ class Compensator:
             for index, rows in zip(indexes, inputs.reshape(len(indexes), -1, inputs.shape[-1]), strict=True):
                 if self.searches_input_scales and input_quantizer.is_enabled and len(rows):
                     stack.input_quantizers.add(input_quantizer)
-                    stack.inputs.append(_sample_inputs(rows, sum(map(len, stack.inputs))))
+                    stack.inputs.append(_sample_inputs(rows, stack.input_rows))
+                    stack.input_rows += len(stack.inputs[-1])
                 if not stack.shares_input:
                     stack.get_hessians().add(_bound_tokens(rows), index)
 

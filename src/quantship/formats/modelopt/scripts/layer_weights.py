@@ -16,6 +16,7 @@ from quantship.source.scripts.layer_reader import CheckpointReader
 Request = dict[str, Any]
 # Packing makes float32 copies of a matrix, and the activations of a batch need room too.
 _LAYER_COPIES_ON_GPU = 3
+_ROUNDING_BYTES = 3 << 30  # Hessians, their factors, and a slab's candidates
 
 
 def refuse(cause: str, next_step: str) -> NoReturn:
@@ -88,7 +89,7 @@ class LayerWeights:
 
     def _choose_device(self, memory_bytes: int) -> Any:
         sizes, rooms = list(map(self.count_bytes, self.layers)), list_gpu_room(memory_bytes)
-        needed = self.count_bytes(self.model) - sum(sizes) + _LAYER_COPIES_ON_GPU * max(sizes)
+        needed = self.count_bytes(self.model) - sum(sizes) + _LAYER_COPIES_ON_GPU * max(sizes) + _ROUNDING_BYTES
         if max(rooms, default=0) < needed:
             return torch.device("cpu")
         # Triton launches its kernels on the current device.
