@@ -32,7 +32,7 @@ def test_nvfp4_is_released_as_a_checkpoint_and_scored_like_the_ggufs(default_rel
 def test_the_figure_includes_4_bit_activations_and_is_gated_against_a_control(default_release, nvfp4):
     kld, metrics = nvfp4["fidelity"]["kld"], {metric["name"]: metric["value"] for metric in nvfp4["metrics"]}
     assert default_release.variants["Q5_K_M"]["fidelity"]["kld"] < metrics["weights_only_kld"] < kld / 1.4
-    assert metrics["expected_kld"] == pytest.approx(kld, rel=0.2)
+    assert 0.6 < kld / metrics["expected_kld"] < 0.85  # the control is rounded without compensation
     assert nvfp4["limits"]["max_kld"] == pytest.approx(2 * metrics["expected_kld"], abs=1e-4)
     assert f"{kld:.4f} ± {nvfp4['fidelity']['kld_error']:.4f}¶" in Path(nvfp4["path"], "README.md").read_text()
 
