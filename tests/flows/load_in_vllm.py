@@ -29,6 +29,12 @@ UNSET = 0xFF  # NaN in every float type
 KV_SCALES = (".q_scale", ".k_scale", ".v_scale", ".prob_scale")  # optional in a checkpoint
 
 
+def is_weight_only(model, parameter):
+    """vLLM gives a W4A16 layer an input scale that it never reads."""
+    method = model.get_submodule(parameter.rpartition(".")[0]).quant_method
+    return getattr(method, "use_a16", False) or getattr(method, "akey", True) is None
+
+
 def load(folder, rendezvous):
     options = {"skip_tokenizer_init": True, "language_model_only": True, "max_model_len": 512, "enforce_eager": True}
     config = EngineArgs(model=folder, **options).create_engine_config()
@@ -43,7 +49,7 @@ def load(folder, rendezvous):
     destroy_model_parallel()  # a dense model's groups lack the one that experts need
     unfilled, codes = [], {}
     for name, parameter in model.named_parameters():
-        if name.endswith(KV_SCALES):
+        if name.endswith(KV_SCALES) or (name.endswith("input_scale") and is_weight_only(model, name)):
             continue
         is_float = parameter.is_floating_point()
         if parameter.float().isnan().any() if is_float else (parameters[name] == UNSET).all():

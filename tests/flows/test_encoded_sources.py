@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from quantship.api.formats import Context
+from quantship.core.errors import UnsupportedError
 from quantship.core.process import tool_environment
 from quantship.core.store import Store
 from quantship.corpus.text import gather_documents
@@ -20,7 +21,7 @@ from quantship.formats.modelopt.build import quantize
 from quantship.formats.modelopt.export import read_headers
 from quantship.formats.modelopt.format import CHECKPOINT
 from quantship.formats.modelopt.layers import get_fusion_group, removed_from_vllm
-from quantship.formats.modelopt.tuned import list_choices
+from quantship.formats.modelopt.tuned import choose_layout, list_choices
 from quantship.pipeline.build import load_checkpoint
 from quantship.recipe.model import Recipe
 from quantship.registry import FORMATS
@@ -143,11 +144,16 @@ def test_vllm_fills_every_parameter_and_puts_each_expert_in_its_place(open_model
         assert set(loaded["codes"].values()) == hash_stacks(read_headers(exports[path]).quantized), path
 
 
+def test_transposed_experts_are_refused_before_the_estimate(open_model, modelopt):
+    with pytest.raises(UnsupportedError, match="stores its experts transposed"):
+        choose_layout(open_model("llama4"), modelopt, "tuned:NVFP4")
+
+
 def hash_stacks(quantized):
     """Hash each layer's experts as vLLM stacks them: gate and up in one tensor, and down in another."""
     stacks = {}
     for module in sorted(quantized):
-        if match := re.fullmatch(r"(.*\.experts)\.\d\.(\w+)", module):
+        if quantized[module].dtype == "U8" and (match := re.fullmatch(r"(.*\.experts)\.\d\.(\w+)", module)):
             stack = stacks.setdefault((match[1], match[2] in ("down_proj", "w2")), hashlib.sha256())
             stack.update(quantized[module].stored().tobytes())
     return {stack.hexdigest() for stack in stacks.values()}

@@ -113,6 +113,8 @@ def _check_tuning_memory(memory: int) -> int:
 class TuningSettings(Frozen):
     rounding: bool = True
     """Whether to compensate rounding errors. If false, only the tensors' types are tuned."""
+    generated_tokens: Annotated[int, Field(ge=0, le=10_000_000)] | None = None
+    """For a GGUF: the tokens that the model writes as further calibration text. By default, wider models write more."""
     memory: Annotated[int, BeforeValidator(_parse_size), AfterValidator(_check_tuning_memory)] | None = None
     """The limit on the memory of the sensitivity estimate and of the rounding. By default 8GiB, or a layer's need."""
     max_slowdown: Annotated[float, BeforeValidator(parse_percent), Field(ge=0, lt=1)] | None = 0.1

@@ -57,11 +57,7 @@ def run_in_transformers(
     A script that does not run by layer, with scripts/layered_model.py, must state its `needed_bytes` of memory.
     `make_room` is called before the devices are taken, unless the step is stored.
     """
-    if checkpoint.source.is_gguf:
-        raise RefusedError(
-            "The source is a GGUF, and this step needs a transformers checkpoint. "
-            "Give the checkpoint that it was made from."
-        )
+    require_transformers_format(checkpoint)
     needed = needed_bytes or _estimate_layered_bytes(checkpoint)
     _require_memory(needed, total_memory_bytes(), "the machine has", "Use a machine with more memory.")
     checkpoint = dequantize_checkpoint(store, checkpoint)
@@ -90,6 +86,14 @@ def run_in_transformers(
     if "refusal" in result:
         raise RefusedError(_explain_refusal(result, checkpoint, allow_code, toolchain))
     return output, result
+
+
+def require_transformers_format(checkpoint: Checkpoint) -> None:
+    if checkpoint.source.is_gguf:
+        raise RefusedError(
+            "The source is a GGUF, and this step needs a transformers checkpoint. "
+            "Give the checkpoint that it was made from."
+        )
 
 
 def estimate_whole_bytes(weight_bytes: int) -> int:

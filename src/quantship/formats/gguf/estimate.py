@@ -14,6 +14,7 @@ from quantship.formats.gguf.quantized_source import converts_from_copy
 from quantship.formats.gguf.toolchain_build import choose_backend
 from quantship.formats.gguf.tune.choices import bits_of, list_types_for_width
 from quantship.formats.gguf.tune.goal import Bits, Fit, Size, Stock, make_unreachable_error, parse_goal
+from quantship.formats.gguf.tune.text import count_generated_tokens
 from quantship.formats.tensor_names import experts_of, is_linear
 from quantship.formats.tuning.sensitivity import PASSES, WIDEST_BLOCK, count_hessian_values
 from quantship.memory.layout import layout_of_size
@@ -39,6 +40,7 @@ _HEADER_UNCERTAINTY = 0.75
 _CONVERT_WEIGHTS_PER_S = 70e6
 # Rows that are no multiple of 256 take simpler types, which need less search.
 _QUANTIZE_WEIGHTS_PER_CORE_S, _QUANTIZE_NARROW_WEIGHTS_PER_CORE_S = 5e6, 20e6
+_SAMPLING_SLOWDOWN = 1.5  # a token that is sampled in a batch, relative to one of a prompt
 _ROUND_WEIGHTS_PER_CORE_S = 3e6
 _LOGITS_BYTES_PER_POSITION = 1470
 _SOURCE_POSITIONS = 510  # scored in transformers
@@ -200,8 +202,10 @@ def estimate_shared_cost(variants: Sequence[str], forecast: Forecast) -> Cost:
         reading = _estimate_prefill_seconds(forecast, recipe.gate.reference, count_imatrix_tokens(forecast.source))
         seconds["imatrix"] = seconds.get("imatrix", 0) + forecast.tool_start_seconds + reading
     if any(map(is_tuned_gguf, variants)):
-        tokens = recipe.calibration.tokens * PASSES
+        generated = _count_generated_tokens(forecast)
+        tokens = (recipe.calibration.tokens + generated) * PASSES
         seconds["tune"] = forecast.tool_start_seconds + tokens * forecast.estimate_speed(BASELINE).prefill_seconds
+        seconds["tune"] += _SAMPLING_SLOWDOWN * _estimate_prefill_seconds(forecast, recipe.gate.reference, generated)
     copy = estimate_dequantizing_cost(forecast) if baseline_needs_dequantizing(forecast) else Cost()
     return Cost(
         {**copy.seconds, **seconds},
@@ -211,6 +215,11 @@ def estimate_shared_cost(variants: Sequence[str], forecast: Forecast) -> Cost:
         + _estimate_hessians_bytes(forecast),
         released_bytes=imatrix_bytes + _estimate_projector_bytes(forecast),
     )
+
+
+def _count_generated_tokens(forecast: Forecast) -> int:
+    widths = (shape[-1] for shape in select_language_model(forecast.shapes).values() if len(shape) > 1)
+    return count_generated_tokens(forecast.recipe, widths, forecast.recipe.calibration.tokens)
 
 
 def baseline_needs_dequantizing(forecast: Forecast) -> bool:
@@ -264,7 +273,8 @@ def _estimate_hessians_bytes(forecast: Forecast) -> int:
     widths = (shape[1] for name, shape in shapes if len(shape) == 2 and not experts_of(name))
     # An expert keeps its inputs, up to as many as it has rows.
     config = forecast.source.text_config
-    tokens = forecast.recipe.calibration.tokens * (experts_per_token(config) or 1) // (experts_per_layer(config) or 1)
+    tokens = forecast.recipe.calibration.tokens + _count_generated_tokens(forecast)
+    tokens = tokens * (experts_per_token(config) or 1) // (experts_per_layer(config) or 1)
     experts = (shape for name, shape in shapes if len(shape) > 1 and experts_of(name))
     samples = sum(math.prod(shape) // shape[-2] * min(shape[-2], tokens) for shape in experts)
     return 2 * (count_hessian_values(widths, WIDEST_BLOCK) + samples)

@@ -158,7 +158,7 @@ def choose_layout(context: Context, modelopt: ModelOpt, variant: str, more_bytes
     in_order.sort(key=lambda matrix: -1 if matrix.layer is None else matrix.layer)
     inputs = {"layers": sha256_json([matrix.name for matrix in in_order])}
     try:
-        estimate = estimate_damage(store, modelopt, checkpoint, recipe, text, in_order, "modelopt", inputs)
+        estimate = estimate_damage(store, modelopt, checkpoint, recipe, [text], in_order, "modelopt", inputs)
     except RefusedError as error:
         raise UnsupportedError(
             f"Cannot estimate which layers of {checkpoint.name} are most sensitive. {error}",

@@ -19,7 +19,12 @@ from quantship.recipe.model import Recipe
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.safetensors_file import Tensor
 from quantship.source.source import is_moe
-from quantship.source.transformers_run import CannotRunError, RefusedError, run_in_transformers
+from quantship.source.transformers_run import (
+    CannotRunError,
+    RefusedError,
+    require_transformers_format,
+    run_in_transformers,
+)
 
 WIDEST_BLOCK = 4096  # a wider Hessian block needs more text than calibration has
 PASSES = 4  # over the calibration text: two forward, one backward, and the Hessians
@@ -132,14 +137,16 @@ def estimate_damage(
     toolchain: Toolchain,
     checkpoint: Checkpoint,
     recipe: Recipe,
-    text: Text,
+    texts: Sequence[Text],
     matrices: Sequence[Matrix],
     format: Literal["gguf", "modelopt"],
     inputs: Mapping[str, object],
 ) -> Estimate:
-    """Raise RefusedError if this model cannot be estimated. `matrices` are in the model's order; `inputs` key them."""
-    _require_usable_experts(checkpoint, matrices)
-    plan = _plan_memory_or_refuse(matrices, text, recipe.tuning.memory)
+    """Raise RefusedError if this model cannot be estimated. `matrices` are in the model's order; `inputs` key them.
+
+    `texts` are the calibration text, and maybe one that the model has written.
+    """
+    plan = plan_estimate(checkpoint, recipe, texts[0], matrices)
     block = plan.block if recipe.tuning.rounding else 0
     least = _LEAST_SHARE_ESTIMATED * sum(matrix.weights for matrix in matrices)
     request = {
@@ -152,9 +159,12 @@ def estimate_damage(
         "least_weights": least,
         "needs_bytes": plan.needs_bytes,
         "cache_bytes": plan.cache_bytes,
-        "text": {"path": str(text.file.path), "chunk_tokens": text.chunk_tokens, "most_chunks": text.chunks},
+        "texts": [
+            {"path": str(text.file.path), "chunk_tokens": text.chunk_tokens, "most_chunks": text.chunks}
+            for text in texts
+        ],
     }
-    inputs = {**inputs, "calibration text": text.inputs, "Hessians' blocks": block, "method": 2}
+    inputs = {**inputs, "calibration text": [text.inputs for text in texts], "Hessians' blocks": block, "method": 2}
     step = Step("sensitivity", checkpoint.name, "" if format == "gguf" else "NVFP4", inputs)
     try:
         output, result = run_in_transformers(
@@ -201,17 +211,17 @@ def _has_experts(matrices: Iterable[Matrix]) -> bool:
     return any(len(matrix.parts) > 1 for matrix in matrices)
 
 
-def _require_usable_experts(checkpoint: Checkpoint, matrices: Sequence[Matrix]) -> None:
-    """Refuse before the model is loaded: experts that match no matrix would be held in float32."""
+def plan_estimate(checkpoint: Checkpoint, recipe: Recipe, text: Text, matrices: Sequence[Matrix]) -> MemoryPlan:
+    """Raise RefusedError for a model that is known to be unsuited before it is loaded."""
+    require_transformers_format(checkpoint)
+    if not matrices:
+        raise RefusedError("No matrix has rows of a length that the format's blocks divide.")
+    # Experts that match no matrix would be held in float32.
     if is_moe(checkpoint.source.text_config) and not _has_experts(matrices):
         raise RefusedError("The model's experts are already quantized, or are excluded from quantization.")
     if any(part.column_stride > 1 for matrix in matrices for part in matrix.parts):
         raise RefusedError("The model stores its experts transposed.")
-
-
-def _plan_memory_or_refuse(matrices: Sequence[Matrix], text: Text, cap: int | None) -> MemoryPlan:
-    if not matrices:
-        raise RefusedError("No matrix has rows of a length that the format's blocks divide.")
+    cap = recipe.tuning.memory
     plan = plan_memory(matrices, text.chunk_tokens, cap)
     needed = format_memory(1.1 * plan.needs_bytes)
     if cap and plan.needs_bytes > cap:

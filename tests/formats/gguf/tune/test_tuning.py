@@ -14,6 +14,7 @@ from quantship.formats.gguf.tune.choices import bits_of
 from quantship.formats.gguf.tune.goal import parse_goal
 from quantship.formats.gguf.tune.layout import LayoutSolver
 from quantship.formats.gguf.tune.sensitivity import find_sensitivity
+from quantship.formats.gguf.tune.text import generate_text
 from quantship.formats.gguf.tune.tune import repair_gguf, tune
 from quantship.source.gguf_header import OUTPUT
 from quantship.source.tensors import read_shapes
@@ -122,3 +123,12 @@ def test_a_repair_only_adds_bits_and_stays_within_its_allowance(tuner_of):
     assert all(bits_of(kind) > bits_of(before[name].type_name) for name, kind in repaired.raised.items())
     assert stock.size_bytes < repaired.artifact.size_bytes <= stock.size_bytes + 50_000
     assert tuner.scored(repaired.artifact).kld < tuner.scored(stock).kld
+
+
+@pytest.mark.parametrize("name", ["laguna", "nemotron-h"])
+def test_the_model_writes_the_tokens_that_the_recipe_asks_for(tuner_of, name):
+    tuner = tuner_of(name, "gguf: {imatrix: none}\ntuning: {generated_tokens: 2048}")
+    text = generate_text(tuner, [256])
+    passages = text.file.path.read_text().split("\n\n")
+    assert (text.chunks * text.chunk_tokens, len(set(passages)) >= 16) == (2048, True)
+    assert generate_text(tuner_of(name, "gguf: {imatrix: none}\ntuning: {generated_tokens: 0}"), [256]) is None

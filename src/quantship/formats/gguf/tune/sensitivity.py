@@ -17,8 +17,9 @@ from quantship.formats.gguf.tune.choices import (
     find_nearest_type,
     load_catalog,
 )
+from quantship.formats.gguf.tune.text import generate_text
 from quantship.formats.gguf.tune.tuner import Rounding, Tuner, write_layout
-from quantship.formats.tuning.sensitivity import Matrix, estimate_damage
+from quantship.formats.tuning.sensitivity import Matrix, estimate_damage, plan_estimate
 from quantship.source.gguf_header import EMBEDDING, OUTPUT, Tensor, layer_and_role
 from quantship.source.transformers_run import RefusedError
 
@@ -66,9 +67,11 @@ def _list_matrices(tuner: Tuner) -> list[Tensor]:
 def estimate_sensitivity(tuner: Tuner) -> Sensitivity:
     """Estimate each tensor's sensitivity from gradients. Raise RefusedError if that is not possible for this model."""
     matrices = sorted((tuner.describe_matrix(tensor) for tensor in _list_matrices(tuner)), key=_order_as_in_the_model)
+    plan_estimate(tuner.checkpoint, tuner.recipe, tuner.calibration, matrices)  # refuse before the model writes
+    texts = [tuner.calibration, *filter(None, [generate_text(tuner, (matrix.width for matrix in matrices))])]
     inputs = {"baseline": tuner.bf16.digest}
     estimate = estimate_damage(
-        tuner.store, tuner.llama, tuner.checkpoint, tuner.recipe, tuner.calibration, matrices, "gguf", inputs
+        tuner.store, tuner.llama, tuner.checkpoint, tuner.recipe, texts, matrices, "gguf", inputs
     )
     notes = estimate.list_notes()
     if not tuner.recipe.tuning.rounding:

@@ -90,12 +90,14 @@ class Tuner:
     def stock(self, name: str) -> GgufArtifact:
         return quantize(self.store, self.llama, self.bf16, name, self.imatrix, self.recipe.gguf.output_type)
 
+    @property
+    def reference_file(self) -> GgufArtifact:
+        if (kind := self.recipe.gate.reference) == BASELINE:
+            return self.bf16
+        return quantize(self.store, self.llama, self.bf16, kind, None, self.recipe.gguf.output_type)
+
     def reference(self, text: Text) -> Reference:
-        kind = self.recipe.gate.reference
-        file = self.bf16
-        if kind != BASELINE:
-            file = quantize(self.store, self.llama, self.bf16, kind, None, self.recipe.gguf.output_type)
-        return compute_reference(self.store, self.llama, file, text)
+        return compute_reference(self.store, self.llama, self.reference_file, text)
 
     @cached_property
     def unlike_text(self) -> Text:

@@ -52,8 +52,8 @@ class LayerwiseBackprop:
             self._expected = self._record_calls(self.chunks[-1])[0]
             self._vocabulary = self._record_calls(self.chunks[0])[1]
 
-    def run(self) -> None:
-        """Run all chunks forwards and backwards."""
+    def run(self, weights: list[float]) -> None:
+        """Run all chunks forwards and backwards. A chunk's weight multiplies its gradients' squares."""
         numbers, vocabulary, depths = range(len(self.chunks)), self._vocabulary, len(self.calls)
         with torch.no_grad():
             for number in numbers:
@@ -73,7 +73,8 @@ class LayerwiseBackprop:
         signs = signs.to(self.chunks.device, torch.float32)
         for number in numbers:
             pieces = self._load(depths, number).split(positions, 1)
-            self._save(depths, number, torch.cat([self._probe(piece, signs) for piece in pieces], 1))
+            scaled = signs * weights[number] ** 0.5
+            self._save(depths, number, torch.cat([self._probe(piece, scaled) for piece in pieces], 1))
         for depth, call in reversed(list(enumerate(self.calls))):
             print(f"[{4 * depths - 3 * depth - 3}/{4 * depths}]")
             self.enter(call.layer)

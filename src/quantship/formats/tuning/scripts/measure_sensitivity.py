@@ -4,6 +4,7 @@ Estimates the KL divergence that each matrix adds in each of a format's types. O
 Hessian as NAME.pt, for compensated rounding.
 """
 
+import statistics
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -37,12 +38,27 @@ class _UnmatchedError(Exception):
 
 def measure(checkpoint: Path, request: source_model.Request) -> dict[str, Any]:
     estimator = _Estimator(*_load_model(checkpoint, request), request)
-    chunks = read_chunks(checkpoint, request["text"], request["allow_code"])
-    chunks = [chunk for chunk in chunks if len(chunk) == len(chunks[0])]
+    chunks, weights = mix_texts([read_chunks(checkpoint, text, request["allow_code"]) for text in request["texts"]])
     try:
-        return {"tensors": estimator.run(torch.tensor(chunks, device=source_model.device()))}
+        return {"tensors": estimator.run(torch.tensor(chunks, device=source_model.device()), weights)}
     except _UnmatchedError:
         return {"tensors": {}}
+
+
+def mix_texts(texts: list[list[list[int]]]) -> tuple[list[list[int]], list[float]]:
+    """Return the texts' whole chunks, and a weight for each, with a mean of 1.
+
+    The first text counts at least as much as each other one: only it has chat turns and tool calls. The chunks are
+    interleaved, since an expert keeps only its first inputs.
+    """
+    texts = [[chunk for chunk in text if len(chunk) == len(texts[0][0])] for text in texts]
+    placed = sorted(
+        (number / len(text), min(1, len(texts[0]) / len(text)), chunk)
+        for text in texts
+        for number, chunk in enumerate(text)
+    )
+    mean = statistics.fmean(weight for _, weight, _ in placed)
+    return [chunk for *_, chunk in placed], [weight / mean for _, weight, _ in placed]
 
 
 def _load_model(checkpoint: Path, request: source_model.Request) -> tuple[Any, CheckpointReader | None]:
@@ -81,7 +97,7 @@ class _Estimator:
         inside = {module for layer in self.layers for module in layer.modules()}
         self.outer = self._prepare(model, [module for module in self.names if module not in inside])
 
-    def run(self, chunks: Tensor) -> dict[str, dict[str, Any]]:
+    def run(self, chunks: Tensor, weights: list[float]) -> dict[str, dict[str, Any]]:
         self.tokens = chunks.numel()
         with tempfile.TemporaryDirectory(dir=".") as scratch, torch.enable_grad(), self.products:
             backprop = layerwise.LayerwiseBackprop(self.model, self.layers, chunks, Path(scratch), self._enter)
@@ -89,7 +105,7 @@ class _Estimator:
             self.matcher.claim_copies()
             if sum(torch.Size(matrix.shape).numel() for matrix in self.matcher.weights) < self.request["least_weights"]:
                 raise _UnmatchedError
-            backprop.run()
+            backprop.run(weights)
         self._finish(self.outer)
         return self.results
 
