@@ -97,7 +97,9 @@ def export_of(context):
 def mixed_export_of(context):
     """Export with every scheme that tuning may choose, in turns."""
     checkpoint = dequantize_checkpoint(context.store, context.checkpoint)
-    groups = list_choices("tuned:NVFP4", checkpoint.source, read_shapes(checkpoint.on_disk), context.recipe).groups
+    groups = list_choices(
+        "tuned:NVFP4", checkpoint.source, read_shapes(checkpoint.on_disk), context.recipe.modelopt
+    ).groups
     schemes = {group: group.options[number % len(group.options)] for number, group in enumerate(groups)}
     layout = {unit: scheme for group, scheme in schemes.items() for unit in group.units if scheme != "BF16"}
     tools = context.store, CHECKPOINT.toolchain(context)

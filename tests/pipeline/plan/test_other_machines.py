@@ -65,6 +65,15 @@ def test_the_servers_are_those_that_a_plan_on_that_machine_shows(plan, spec, mon
     assert (from_here["hours"], from_here["warnings"]) == (there["hours"], there["warnings"])
 
 
+def test_a_tuned_checkpoint_is_spread_over_the_gpus_that_its_size_needs(plan):
+    document = plan(
+        "llama-70b", "--gpus", "4xh100", "--quant", "tuned:NVFP4", "--quant", "tuned:NVFP4:15.9bpw", "--json"
+    )
+    commands = (each for each in document.document["serve"] if each["engine"] == "vllm")
+    gpus = {each["variant"]: each["args"][each["args"].index("--tensor-parallel-size") + 1] for each in commands}
+    assert int(gpus["tuned:NVFP4"]) < int(gpus["tuned:NVFP4:15.9bpw"])
+
+
 def test_the_plain_output_names_the_assumed_host_and_shows_the_commands(plan):
     text = plan("llama-8b", "--gpus", "4090", "--quant", "Q4_K_M").stdout
     assert "8 cores and 64 GiB of main memory" in " ".join(text.split())

@@ -27,7 +27,7 @@ from quantship.formats.tensor_names import is_embedding, is_output, is_tower
 from quantship.formats.tuning.sensitivity import PASSES
 from quantship.memory.layout import Layout, layout_from_config
 from quantship.recipe.model import ModelOptSettings, Recipe
-from quantship.recipe.variants import BASELINE, CHECKPOINT_VARIANTS, FP8, FP8_GGUF, NVFP4, is_tuned_nvfp4
+from quantship.recipe.variants import BASELINE, CHECKPOINT_VARIANTS, FP8, FP8_GGUF, NVFP4, is_tuned_nvfp4, remove_tuning
 from quantship.source.quantized import dequantize_entries, detect_scheme
 from quantship.source.safetensors_file import BLOCK_WEIGHTS, NVFP4_BITS
 from quantship.source.source import Source
@@ -67,7 +67,7 @@ def estimate_size(file: str, source: Source, shapes: Shapes, recipe: Recipe) -> 
 
 
 def _estimate_tuned_size(variant: str, source: Source, shapes: Shapes, recipe: Recipe, *, is_repack: bool) -> FileSize:
-    choices = list_choices(variant, source, shapes, recipe)
+    choices = list_choices(variant, source, shapes, recipe.modelopt)
     size = count_goal_bytes(variant, source.name, choices)
     if not is_repack:
         return FileSize.from_bits(8 * size, shapes, choices.other_bytes)
@@ -175,12 +175,8 @@ def detect_quantization(source: Source, entries: Entries) -> str | None:
 def size_checkpoint(variant: str, source: Source, entries: Entries, settings: ModelOptSettings) -> SizedModel:
     """Compute the memory layout of a checkpoint, or predict the layout that it would have as `variant`."""
     own = detect_quantization(source, entries)
-    if is_tuned_nvfp4(variant):
-        raise InputError(
-            f"The layers' sizes in {variant} are known only once it is built.",
-            "Pass its folder, or --quant NVFP4, which has the size of tuned:NVFP4.",
-        )
-    if variant == NVFP4 and own == detect_scheme(source) == FP8:
+    is_nvfp4 = remove_tuning(variant) == NVFP4
+    if is_nvfp4 and own == detect_scheme(source) == FP8:
         own, entries = None, dequantize_entries(source, entries)
     if own and variant != own:
         raise InputError(
@@ -196,13 +192,21 @@ def size_checkpoint(variant: str, source: Source, entries: Entries, settings: Mo
             "Pass a GGUF type as --quant: its estimate does not need those keys.",
         )
     layout = _add_weights(layout, source, entries)
-    return SizedModel(source.name, variant, layout, has_fp8_cache, BLOCK_WEIGHTS if variant == NVFP4 else 1)
+    return SizedModel(source.name, variant, layout, has_fp8_cache, BLOCK_WEIGHTS if is_nvfp4 else 1)
 
 
 def _predict_export_tensors(source: Source, entries: Entries, variant: str, settings: ModelOptSettings) -> Entries:
     """Predict the tensors of the NVFP4 or FP8 export. Each size includes the tensor's scales."""
     shapes, bits = shapes_of(entries), 8 if variant == FP8 else NVFP4_BITS
     predicted = dict(entries)
+    if is_tuned_nvfp4(variant):
+        # The layout is not known yet, so its bytes are spread evenly over the layers that take part.
+        choices = list_choices(variant, source, shapes, settings)
+        size = count_goal_bytes(variant, source.name, choices) - choices.fixed_bytes
+        weight_bytes = size / sum(group.weights for group in choices.groups)
+        for name in (name for group in choices.groups for name in group.tensors):
+            predicted[name] = Entry(NVFP4, shapes[name], round(math.prod(shapes[name]) * weight_bytes))
+        return predicted
     for name in choose_layers(variant, source, shapes, settings).tensors:
         predicted[name] = Entry(variant, shapes[name], round(math.prod(shapes[name]) * bits / 8))
     return predicted

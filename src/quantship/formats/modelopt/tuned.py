@@ -20,7 +20,7 @@ from quantship.formats.modelopt.toolchain import ModelOpt
 from quantship.formats.tensor_names import experts_of
 from quantship.formats.tuning.knapsack import solve_in_subprocess
 from quantship.formats.tuning.sensitivity import Matrix, estimate_damage
-from quantship.recipe.model import Recipe
+from quantship.recipe.model import ModelOptSettings
 from quantship.recipe.variants import BASELINE, FP8, NVFP4, TUNED_NVFP4
 from quantship.source.checkpoint import Checkpoint
 from quantship.source.dequantize import dequantize_checkpoint
@@ -81,9 +81,9 @@ class Choices:
         return self.fixed_bytes + sum(self.count_bytes(group, choose(group)) for group in self.groups)
 
 
-def list_choices(variant: str, source: Source, shapes: Shapes, recipe: Recipe) -> Choices:
+def list_choices(variant: str, source: Source, shapes: Shapes, settings: ModelOptSettings) -> Choices:
     """`variant` is NVFP4 or FP8 for a repair, in which a group can only be left unquantized."""
-    settings, config = recipe.modelopt, source.text_config
+    config = source.text_config
     kind, scheme = (FP8, "W8A8") if variant == FP8 else (NVFP4, settings.scheme)
     stock = offered = choose_layers(kind, source, shapes, settings)
     is_tuned = variant not in (NVFP4, FP8)
@@ -148,7 +148,7 @@ def choose_layout(context: Context, modelopt: ModelOpt, variant: str, more_bytes
     assert context.checkpoint and context.corpus and context.corpus.calibration
     store, recipe, text = context.store, context.recipe, context.corpus.calibration
     checkpoint = dequantize_checkpoint(store, context.checkpoint)
-    choices = list_choices(variant, checkpoint.source, read_shapes(checkpoint.on_disk) or {}, recipe)
+    choices = list_choices(variant, checkpoint.source, read_shapes(checkpoint.on_disk) or {}, recipe.modelopt)
     stock_bytes = choices.count_total(lambda group: group.stock)
     size = more_bytes + (
         stock_bytes if variant in (NVFP4, FP8) else count_goal_bytes(variant, checkpoint.name, choices)
