@@ -46,7 +46,8 @@ def children_seconds():
 
 def measure(source, case, damage, scratch):
     variant, settings = CASES[case]
-    recipe = Recipe.model_validate({"variants": [variant], **settings})
+    modelopt = {"method": "max", **settings.get("modelopt", {})}  # rounded as its control is
+    recipe = Recipe.model_validate({"variants": [variant], **settings, "modelopt": modelopt})
     context = Context(Store(home_folder()), recipe)
     context = replace(context, checkpoint=load_checkpoint(context, resolve_source(source, recipe.source)))
     context = replace(context, corpus=GGUF.render_corpus(context, gather_documents(context.store, recipe, FORMATS)))
