@@ -47,7 +47,7 @@ class Matrix:
     name: str
     layer: int | None
     parts: Sequence[Tensor]
-    """One for each expert, as (outputs, inputs)."""
+    """The stored tensors, of shape (outputs, inputs): one for a dense matrix, or one for each expert."""
     uses: tuple[Literal["lookup", "product"], ...] = ("product",)
 
     @property
@@ -59,7 +59,7 @@ class Matrix:
         return len(self.parts) * math.prod(self.parts[0].shape)
 
     def describe(self) -> dict[str, object]:
-        """Return the fields of Matrix in scripts/stored_matrices.py."""
+        """Return this matrix as JSON for the torch scripts, which read it as stored_matrices.Matrix."""
         return {"name": self.name, "parts": list(map(describe_tensor, self.parts)), "uses": self.uses}
 
 

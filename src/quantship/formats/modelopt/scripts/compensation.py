@@ -166,7 +166,7 @@ def _sample_inputs(rows: Tensor, count_so_far: int) -> Tensor:
 
 
 def _search_input_scale(stack: _Stack) -> None:
-    """Choose the input scale with the least relative error in the mean token. ModelOpt's holds the peak exactly."""
+    """Try multiples of ModelOpt's input scale, and keep the one with the lowest mean relative error per token."""
     inputs = torch.cat(stack.inputs).float()
     peak = max(float(quantizer.amax) for quantizer in stack.input_quantizers)
     weights = gptq.reciprocal(inputs.square().sum(1))
