@@ -32,6 +32,11 @@ class UnlikeScores(Frozen):
     tuned_kld: float
     stock_kld: float
 
+    @property
+    def ratio(self) -> float | None:
+        """The tuned file's KL divergence over the stock file's, or None if the stock file's is 0."""
+        return self.tuned_kld / self.stock_kld if self.stock_kld else None
+
 
 class Tuning(Frozen):
     """A tuned file and the stock file of similar size that it was compared with. The better one is released."""

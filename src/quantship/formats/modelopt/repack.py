@@ -85,11 +85,11 @@ def _require_repackable(headers: Headers, llama: LlamaCpp) -> None:
         if (width := get_unpacked_shape(f"{module}.weight", tensor)[-1]) % GGML_BLOCK_WEIGHTS:
             raise UnsupportedError(
                 f"llama.cpp's NVFP4 needs a multiple of {GGML_BLOCK_WEIGHTS} weights per row; {module} has {width}.",
-                f"Add such layers to modelopt.exclude in the recipe, or use vLLM. {_USE_VLLM}",
+                f"Add such layers to modelopt.exclude in the recipe. {_USE_VLLM}",
             )
     is_affected = has_unordered_attention(headers.config) and not llama.settings.is_fork
     if is_affected and any(module.endswith(".q_proj") for module in packed):
         raise UnsupportedError(
             f"llama.cpp repacks the NVFP4 attention of {_UNORDERED_ATTENTION} with its rows in the wrong order.",
-            f"Set modelopt.layers to mlp in the recipe, or use vLLM. {_USE_VLLM}",
+            f"Set modelopt.layers to mlp in the recipe. {_USE_VLLM}",
         )

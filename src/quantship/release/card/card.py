@@ -133,8 +133,8 @@ def compare_with_stock(manifest: Manifest) -> Iterator[StockComparison]:
         elif entry.repairs:
             shipped = "a repair"
         ratio = "not measured"
-        if (unlike := tuning.unlike) and unlike.stock_kld:
-            ratio = f"{unlike.tuned_kld / unlike.stock_kld:.2f}"
+        if tuning.unlike and tuning.unlike.ratio is not None:
+            ratio = f"{tuning.unlike.ratio:.2f}"
         mark = "" if is_comparable(manifest, entry) else OTHER_SCALE
         tuned, stock = _describe_file(tuning.tuned, mark), _describe_file(tuning.stock, mark)
         yield StockComparison(entry.name, tuned, f"{tuning.stock_type}: {stock}", ratio, shipped)

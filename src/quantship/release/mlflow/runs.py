@@ -171,8 +171,8 @@ def _list_metrics(baseline: VariantEntry, variant: VariantEntry, run: RunEntry |
             metrics[f"quality/{name.replace('kld', kld)}{'_nats' if 'kld' in name else ''}"] = value
     if tuning := variant.tuning:
         metrics |= {"tuning/tuned_kld_nats": tuning.tuned.kld, "tuning/stock_kld_nats": tuning.stock.kld}
-        if tuning.unlike and tuning.unlike.stock_kld:
-            metrics["tuning/kld_ratio_on_unlike_text"] = tuning.unlike.tuned_kld / tuning.unlike.stock_kld
+        if tuning.unlike and tuning.unlike.ratio is not None:
+            metrics["tuning/kld_ratio_on_unlike_text"] = tuning.unlike.ratio
     if variant.repairs:
         metrics["tuning/repairs"] = len(variant.repairs) - 1
     if speed := result.speed:

@@ -18,7 +18,6 @@ from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from quantship.formats.tuning.scripts import gptq, hessians, small_floats
 
 Tensor = Any
-_HESSIAN_BLOCK = 4096
 _CPU_ROWS_PER_THREAD = 2048
 _SLAB_WEIGHTS = 1 << 18
 # An attention sink's activations are thousands of times the usual size. Unbounded, they would be all of the Hessian.
@@ -56,7 +55,7 @@ class _Stack:
         if self.hessians is None:
             device = self.matrices[0].device
             dtype = hessians.choose_fastest_dtype(device)
-            self.hessians = hessians.make_hessians(self.shape, _HESSIAN_BLOCK, device, dtype)
+            self.hessians = hessians.make_hessians(self.shape, hessians.WIDEST_BLOCK, device, dtype)
         return self.hessians
 
     def round_plainly(self, values: Tensor, peak: float) -> Tensor:

@@ -18,7 +18,7 @@ _LAYER_TOKENS = 16384
 _LEAST_SAMPLE_VALUES = 1 << 26
 _LARGEST_HALF = 65504
 _SLAB_WEIGHTS, _GPU_SLAB_WEIGHTS = 1 << 23, 1 << 26
-_WIDEST_BLOCK = 4096
+WIDEST_BLOCK = 4096
 
 
 def choose_fastest_dtype(device: Any) -> Any:
@@ -122,7 +122,7 @@ def split_rounding(shape: tuple[int, ...], device: Any, cpu_rows: int) -> Iterat
     experts, rows, width = shape
     most_weights = _SLAB_WEIGHTS if device.type == "cpu" else _GPU_SLAB_WEIGHTS
     most_rows = max(1, min(most_weights // width, cpu_rows if device.type == "cpu" else experts * rows))
-    batch = max(1, min(most_rows // rows, most_weights // (width * min(width, _WIDEST_BLOCK))))
+    batch = max(1, min(most_rows // rows, most_weights // (width * min(width, WIDEST_BLOCK))))
     count = -(-rows // -(-rows // most_rows))
     for first in range(0, experts, batch):
         yield range(first, min(experts, first + batch)), [slice(at, at + count) for at in range(0, rows, count)]
